@@ -1,0 +1,1 @@
+"""Pseudo-labels for the unlabelled pool: neighbours on the device, clusters on the host."""

@@ -1,0 +1,1 @@
+"""Experiments as configs: their defaults, their overrides and their checked form."""

@@ -1,0 +1,94 @@
+"""What config files are built from: the presets, and stages that several methods share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cdfsl_jax.data.augment import Augmentation
+from cdfsl_jax.data.sources import PRESETS, DataSpec
+from cdfsl_jax.errors import require, require_known
+from cdfsl_jax.evaluation.protocol import Protocol
+from cdfsl_jax.models.backbones import ModelSpec
+from cdfsl_jax.objectives import Contrastive, Decoder, Objective, Supervised
+from cdfsl_jax.training.optimizer import Optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """How much model and training a preset stands for."""
+
+    model: ModelSpec
+    batch: int  # images through the encoder in a step
+    steps: int  # of the first stage
+    episodes: int  # of an episodic stage
+    adaptation_steps: int  # of a stage that adapts a source model to the pool
+    decoder_steps: int
+    pretrained_max_size: int = 224
+
+
+_FULL = Size(ModelSpec("resnet12", dropout=0.1), 128, 30_000, 2_000, 8_000, 10_000)
+_DOMAINNET = dataclasses.replace(_FULL, model=ModelSpec("resnet18", image_size=224, margin=256 / 224))
+_SMALL = Size(ModelSpec("resnet12", 0.25, 32, margin=1.5), 128, 1_200, 100, 400, 400, pretrained_max_size=112)
+_DEMO = Size(ModelSpec("conv4", 0.5, 32, margin=1.5), 64, 1_000, 100, 400, 300, pretrained_max_size=56)
+
+STRONG = Augmentation(min_area=0.25, jitter=0.6, hue=0.1, grey=0.2, blur=0.5)
+EPISODIC = Optimizer(learning_rate=1e-4, schedule="step", warmup=0.0)
+
+
+def base_config(name: str, presets: str) -> tuple[ConfigDict, Size]:
+    """A config without stages, for presets such as "folders,small"."""
+    chosen = [preset.strip() for preset in presets.split(",") if preset.strip()]
+    for preset in chosen:
+        require_known("preset", preset, (*PRESETS, "small"))
+    data, *others = [preset for preset in chosen if preset in PRESETS] or ["demo"]
+    require(not others, f"Choose one data preset, not {presets}.")
+    size = _SMALL if "small" in chosen else {"demo": _DEMO, "domainnet": _DOMAINNET}.get(data, _FULL)
+    starting = {"pretrained": "", "pretrained_max_size": size.pretrained_max_size, "pretrained_rate": 1e-5}
+    config = {
+        "name": name,
+        "seed": 0,
+        "budget": 1.0,  # scales the length of every stage
+        "data": _section(DataSpec(), preset=data),
+        "model": _section(size.model, **starting),
+        "augment": {"weak": _section(Augmentation()), "strong": _section(STRONG)},
+        "stylizer": {"vgg": "", "decoder": ""},  # the published AdaIN weights, in place of a decoder stage
+        "stages": {},
+        "eval": _section(Protocol()),
+    }
+    return ConfigDict(config), size
+
+
+def add_stage(
+    config: ConfigDict, name: str, steps: int, objectives: Sequence[Objective], optimizer: Optimizer, batch_norm: str = "joint"
+) -> None:
+    config.stages[name] = {
+        "order": len(config.stages),
+        "steps": steps,
+        "batch_norm": batch_norm,
+        "optimizer": _section(optimizer),
+        "objectives": {objective.name: _section(objective) for objective in objectives},
+    }
+
+
+def add_pretraining(config: ConfigDict, size: Size) -> None:
+    """Classification of the source: the papers' "backbone", and where most methods start."""
+    add_stage(config, "pretrain", size.steps, [Supervised(batch=size.batch)], Optimizer())
+
+
+def add_decoder_training(config: ConfigDict, size: Size) -> None:
+    optimizer = Optimizer("adam", learning_rate=2e-3, weight_decay=0.0)
+    decoder = Decoder(batch=8, depth=1, width=16) if size.model.image_size < 64 else Decoder()
+    add_stage(config, "decoder", size.decoder_steps, [decoder], optimizer)
+
+
+def add_clustering(config: ConfigDict, size: Size, *others: Objective) -> None:
+    """SpCL's optimiser and schedule."""
+    optimizer = Optimizer("adam", learning_rate=3.5e-4, schedule="step", warmup=0.0, drop_every=0.4, drop=0.1)
+    contrastive = Contrastive(batch=size.batch // 2, round_steps=min(400, size.adaptation_steps // 4))
+    add_stage(config, "cluster", size.adaptation_steps, [contrastive, *others], optimizer, batch_norm="per_domain")
+
+
+def _section(settings: Any, **more: Any) -> dict[str, Any]:
+    return dataclasses.asdict(settings) | more

@@ -1,0 +1,26 @@
+"""Messages and progress bars. They go to standard error, from the first host only."""
+
+import sys
+from collections.abc import Iterable
+
+import jax
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    if jax.process_index() == 0:
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress_bar(name: str, total: int, unit: str, done: int = 0, over: Iterable | None = None) -> tqdm:
+    return tqdm(
+        over,
+        desc=name,
+        total=total,
+        initial=done,
+        unit=unit,
+        delay=1,
+        mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file keeps every redraw
+        dynamic_ncols=True,
+        disable=jax.process_index() != 0,
+    )

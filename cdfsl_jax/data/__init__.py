@@ -1,0 +1,1 @@
+"""Images: finding, reading, caching, sampling and augmenting them."""

@@ -1,0 +1,92 @@
+"""Augmentation on the device. Crop, resize, flip and blur together are one matrix product along each axis."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int, UInt8
+
+from cdfsl_jax.errors import require, require_fraction, require_positive
+
+Pixels = UInt8[Array, "batch stored stored 3"]
+Images = Float[Array, "batch size size 3"]  # from 0 to 1
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    min_area: float = 0.35  # a crop keeps between this share of the image and all of it
+    aspect: float = 4 / 3  # the crop's sides differ by up to this ratio
+    flip: float = 0.5  # this and the last three are probabilities
+    jitter: float = 0.4  # brightness, contrast and saturation change by up to this share
+    hue: float = 0.0  # the largest shift, in turns of the colour wheel
+    grey: float = 0.0
+    blur: float = 0.0
+    invert: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_positive(min_area=self.min_area)
+        require(self.aspect >= 1, f"aspect must be at least 1, not {self.aspect}.")
+        require_fraction(**{name: value for name, value in vars(self).items() if name != "aspect"})
+
+
+def augment(key: Array, pixels: Pixels, size: int, settings: Augmentation, dtype: DTypeLike = jnp.float32) -> Images:
+    geometry, colour = jax.random.uniform(key, (2, 6, len(pixels)))
+    return _recolour(_crop(pixels, size, settings, geometry, dtype), settings, colour)
+
+
+def plain(pixels: Pixels, size: int) -> Images:
+    """The whole image at the encoder's size."""
+    images = pixels.astype(jnp.float32) / 255
+    return jax.image.resize(images, (len(pixels), size, size, 3), "linear")
+
+
+def rotate(images: Images, turns: int | Int[Array, "batch"]) -> Images:
+    """Turns the images, or each image, anticlockwise by so many right angles."""
+    if isinstance(turns, int):
+        return jnp.rot90(images, turns, (1, 2))
+    turns = turns[:, None, None, None]
+    images = jnp.where(turns % 2 == 1, jnp.rot90(images, 1, (1, 2)), images)
+    return jnp.where(turns >= 2, images[:, ::-1, ::-1], images)
+
+
+def _crop(pixels: Pixels, size: int, settings: Augmentation, draws: Float[Array, "6 batch"], dtype: DTypeLike) -> Images:
+    area, aspect, top, left, flip, blur = draws
+    side = jnp.sqrt(settings.min_area + area * (1 - settings.min_area))
+    stretch = settings.aspect ** (aspect - 0.5)
+    height, width = jnp.minimum(side / stretch, 1), jnp.minimum(side * stretch, 1)
+    softness = 1 + jnp.maximum(1 - blur / max(settings.blur, 1e-9), 0) * size / 32
+    rows = resampling(top * (1 - height), height, softness, pixels.shape[1], size)
+    columns = resampling(left * (1 - width), width, softness, pixels.shape[2], size)
+    columns = jnp.where((flip < settings.flip)[:, None, None], columns[:, ::-1], columns)
+    images = jnp.einsum("byh,bhwc->bywc", rows.astype(dtype), pixels.astype(dtype))
+    return jnp.einsum("bxw,bywc->byxc", columns.astype(dtype), images).astype(jnp.float32) / 255
+
+
+def resampling(
+    start: Float[Array, "batch"], extent: Float[Array, "batch"], softness: Float[Array, "batch"], stored: int, size: int
+) -> Float[Array, "batch size stored"]:
+    """Antialiased linear weights that stretch a part of an axis, given in shares of it, over `size` pixels."""
+    stride = extent * stored / size
+    centres = (start * stored)[:, None] + (jnp.arange(size) + 0.5) * stride[:, None]
+    radius = jnp.maximum(stride, 1) * softness
+    weights = jnp.maximum(1 - jnp.abs(jnp.arange(stored) + 0.5 - centres[..., None]) / radius[:, None, None], 0)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _recolour(images: Images, settings: Augmentation, draws: Float[Array, "6 batch"]) -> Images:
+    *jitters, hue, grey, invert = draws[..., None, None, None]
+    brightness, contrast, saturation = (1 + settings.jitter * (2 * draw - 1) for draw in jitters)
+    luma = sum(weight * images[..., channel, None] for channel, weight in enumerate(_LUMA))
+    chroma = images - luma
+    if settings.hue:  # Rodrigues' rotation about the grey axis
+        angle, axial = 2 * jnp.pi * settings.hue * (2 * hue - 1), chroma.mean(-1, keepdims=True)
+        across = (jnp.roll(chroma, 1, -1) - jnp.roll(chroma, -1, -1)) / 3**0.5
+        chroma = axial + (chroma - axial) * jnp.cos(angle) + across * jnp.sin(angle)
+    images = luma + jnp.where(grey < settings.grey, 0, saturation) * chroma
+    level = jnp.mean(luma, (1, 2), keepdims=True)
+    images = jnp.clip(brightness * (level + contrast * (images - level)), 0, 1)
+    return jnp.where(invert < settings.invert, 1 - images, images)

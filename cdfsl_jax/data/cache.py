@@ -1,0 +1,139 @@
+"""Images decoded once into a uint8 file that notices changed sources and its own damage."""
+
+import dataclasses
+import hashlib
+import json
+import zlib
+from pathlib import Path
+
+import filelock
+import numpy as np
+from jaxtyping import Int, UInt8, UInt64
+
+from cdfsl_jax import console, files
+from cdfsl_jax.data.images import BrokenImage, Framing
+from cdfsl_jax.data.listing import Listing
+from cdfsl_jax.errors import abridged, require
+
+_VERSION = 1  # raise it when the reader's output or this layout changes
+_TRAILER = 8  # the file is pixels, then a JSON index, then the index's length
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSet:
+    """Decoded images on disk. `take` reads them, so memory does not grow with the set."""
+
+    origin: str
+    file: Path
+    size: int
+    rows: Int[np.ndarray, "n"]  # positions in the file
+    names: np.ndarray
+    labels: Int[np.ndarray, "n"]  # positions in `classes`; all zero without labels
+    classes: tuple[str, ...]
+    digests: UInt64[np.ndarray, "n"]  # of the pixels
+    broken: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self.size, self.size, 3
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.size**2 * 3
+
+    @property
+    def class_sizes(self) -> dict[str, int]:
+        return dict(zip(self.classes, np.bincount(self.labels, minlength=len(self.classes)).tolist(), strict=False))
+
+    @property
+    def fingerprint(self) -> str:
+        """Depends on the pixels, their order and their labels, not on where the files lie."""
+        return files.checksum({"digests": self.digests, "labels": self.labels})
+
+    def select(self, keep: np.ndarray) -> "ImageSet":
+        return dataclasses.replace(
+            self, rows=self.rows[keep], names=self.names[keep], labels=self.labels[keep], digests=self.digests[keep]
+        )
+
+    def take(self, index: Int[np.ndarray, "batch"]) -> UInt8[np.ndarray, "batch size size 3"]:
+        images = np.empty((len(index), *self.image_shape), np.uint8)
+        with self.file.open("rb", buffering=0) as file:
+            for image, row in zip(images, self.rows[index].tolist(), strict=True):
+                file.seek(row * image.nbytes)
+                require(file.readinto(image.data) == image.nbytes, f"{self.file} was cut short while in use.")
+        return images
+
+
+def decoded(listing: Listing, framing: Framing) -> ImageSet:
+    """The listing's readable images. Broken files are named and skipped; a set that is mostly broken is refused."""
+    folder = files.cache_dir("images") / files.digest([_VERSION, listing.origin, dataclasses.astuple(framing)])
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / listing.signature()
+    with filelock.FileLock(folder / "lock"):
+        index = _verified_index(file)
+        if index is None:
+            _tidy(folder)
+            index = _build(file, listing, framing)
+    kept, broken = index["kept"], tuple(index["broken"])
+    counted = f"{len(broken):,} of the {len(listing.names):,} images in {listing.origin}"
+    require(len(kept) >= len(broken), f"{counted} cannot be read:{abridged(broken)}")
+    if broken:
+        console.say(f"Skipping {counted}, which cannot be read:{abridged(broken, 20)}")
+    classes, labels = np.unique(listing.labels or [""] * len(listing.names), return_inverse=True)
+    return ImageSet(
+        origin=listing.origin,
+        file=file,
+        size=framing.size,
+        rows=np.arange(len(kept)),
+        names=np.array(listing.names, object)[kept],
+        labels=labels[kept].astype(np.int32),
+        classes=tuple(classes.tolist()) if listing.labels else (),
+        digests=np.array(index["digests"], np.uint64),
+        broken=broken,
+    )
+
+
+def _build(file: Path, listing: Listing, framing: Framing) -> dict:
+    index: dict = {"kept": [], "digests": [], "broken": []}
+    bar = console.progress_bar(f"decoding {listing.origin}", len(listing.names), "image")
+    crc = 0
+    with files.replacing(file) as scratch, scratch.open("wb") as out, bar:
+        for position, image in enumerate(listing.read(framing)):
+            bar.update()
+            if isinstance(image, BrokenImage):
+                index["broken"].append(str(image))
+                continue
+            out.write(image.data)
+            crc = zlib.crc32(image.data, crc)
+            index["kept"].append(position)
+            index["digests"].append(int.from_bytes(hashlib.sha256(image.data).digest()[:8]))
+        text = json.dumps(index).encode()
+        tail = text + len(text).to_bytes(_TRAILER)
+        out.write(tail + zlib.crc32(tail, crc).to_bytes(4, "little"))
+    return index
+
+
+def _verified_index(file: Path) -> dict | None:
+    """The index of an intact cache file, or None."""
+    if not file.exists():
+        return None
+    with file.open("rb") as source:
+        crc = 0
+        while block := source.read(2**22):
+            crc = zlib.crc32(block, crc)
+        if crc != 0x2144DF1C:  # the CRC-32 of any data followed by its own CRC-32
+            return None
+        source.seek(-_TRAILER - 4, 2)
+        length = int.from_bytes(source.read(_TRAILER))
+        source.seek(-length - _TRAILER - 4, 2)
+        return json.loads(source.read(length))
+
+
+def _tidy(folder: Path) -> None:
+    """Drops half-written files and all but the two newest versions, which running jobs may still be reading."""
+    versions = sorted(folder.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)
+    for path in (*folder.glob(".*.partial"), *versions[:-2]):
+        path.unlink()

@@ -1,0 +1,86 @@
+"""Which images make each batch. A batch is a function of the seed and the step, so a run resumes from a number."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+Labels = Int[np.ndarray, "n"]
+Draw = Callable[[int], Int[np.ndarray, "size"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shuffled:
+    """Every image once an epoch."""
+
+    split: str
+    size: int
+
+    def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
+        @functools.lru_cache(maxsize=4)
+        def order(epoch: int) -> np.ndarray:
+            return np.random.default_rng([*seed, epoch]).permutation(len(labels))
+
+        def draw(step: int) -> np.ndarray:
+            epochs, places = np.divmod(np.arange(step * self.size, (step + 1) * self.size), len(labels))
+            return np.concatenate([order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs).tolist()])
+
+        return draw
+
+
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    """`count` episodes, each `way` classes of `per_class` images, laid out class by class."""
+
+    split: str
+    count: int
+    way: int
+    per_class: int
+
+    @property
+    def size(self) -> int:
+        return self.count * self.way * self.per_class
+
+    def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
+        members = _members(labels)
+
+        def draw(step: int) -> np.ndarray:
+            rng = np.random.default_rng([*seed, step])
+            classes = np.concatenate([rng.choice(len(members), self.way, replace=False) for _ in range(self.count)])
+            return np.concatenate([rng.choice(members[label], self.per_class, replace=False) for label in classes])
+
+        return draw
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Up to `per_group` images from each of some random classes or clusters. An outlier is a group of one."""
+
+    split: str
+    size: int
+    per_group: int
+
+    def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
+        members = _members(labels)
+
+        def draw(step: int) -> np.ndarray:
+            rng = np.random.default_rng([*seed, step])
+            groups = rng.choice(len(members), min(self.size, len(members)), replace=False)
+            chosen: list[int] = []
+            for group in np.resize(groups, self.size):  # with too few groups, go round again
+                chosen.extend(rng.choice(members[group], min(self.per_group, len(members[group])), replace=False))
+                if len(chosen) >= self.size:
+                    break
+            return np.array(chosen[: self.size])
+
+        return draw
+
+
+Sampler = Shuffled | Episodes | Groups
+
+
+def _members(labels: Labels) -> list[np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

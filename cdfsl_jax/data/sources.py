@@ -1,0 +1,73 @@
+"""From the config's `data` section to a listing for each split."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from cdfsl_jax.data import demo, domainnet, folders, miniimagenet, prepared
+from cdfsl_jax.data.listing import Listing
+from cdfsl_jax.errors import require, require_known
+
+PRESETS = ("demo", "folders", "miniimagenet", "domainnet")
+SPLITS = SOURCE, POOL, VAL, TEST = "source", "unlabelled", "val", "test"
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSpec:
+    preset: str = "demo"
+    root: str = ""  # miniImageNet, or an unpacked DomainNet
+    target: str = "sketch"  # DomainNet's target domain
+    # Each is a folder or tfds:NAME, and takes the place of the preset's own split.
+    source: str = ""
+    unlabelled: str = ""
+    val: str = ""
+    test: str = ""
+    pool_classes: int = 0  # for ablations: keep this many classes of the pool; 0 keeps all
+    device_gigabytes: float = 4.0  # larger training data streams from disk, as does any on several hosts
+
+    def __post_init__(self) -> None:
+        require_known("data preset", self.preset, PRESETS)
+        require_known("DomainNet target", self.target, domainnet.TARGETS)
+        used = self.preset in ("miniimagenet", "domainnet")
+        require(used or not self.root, "root belongs to the miniimagenet and domainnet presets.")
+        require(self.root or self.preset != "miniimagenet", "miniImageNet needs --config.data.root=DIR.")
+        own = [split for split in SPLITS if getattr(self, split)]
+        require(self.preset != "demo" or not own, "The demo has its own images. For yours, add :folders to the config.")
+
+
+def find(spec: DataSpec, split: str) -> Listing | None:
+    """The split's images, or None where the data has no such split. The pool comes without labels."""
+    location = getattr(spec, split)
+    labelled = split != POOL or spec.pool_classes > 0
+    listing = at(location, labelled) if location else _of_preset(spec, split)
+    if listing is None or split != POOL:
+        return listing
+    return dataclasses.replace(_some_classes(listing, spec.pool_classes), labels=None)
+
+
+def at(location: str, labelled: bool = True) -> Listing:
+    if location.startswith("tfds:"):
+        return prepared.listing(location.removeprefix("tfds:"), labelled)
+    return folders.labelled(location) if labelled else folders.unlabelled(location)
+
+
+def _of_preset(spec: DataSpec, split: str) -> Listing | None:
+    match spec.preset:
+        case "demo":
+            return folders.labelled(demo.folder() / split)
+        case "miniimagenet":  # one domain, so its training images double as the pool
+            return miniimagenet.listing(Path(spec.root), "train" if split in (SOURCE, POOL) else split)
+        case "domainnet" if split != VAL:
+            return domainnet.listing("real" if split == SOURCE else spec.target, split, spec.root)
+    return None
+
+
+def _some_classes(listing: Listing, count: int) -> Listing:
+    """A fixed choice of `count` classes. A smaller count gives a subset of a larger one."""
+    if not count:
+        return listing
+    classes = np.unique(listing.labels or [])
+    require(count <= len(classes), f"pool_classes is {count}, but {listing.origin} has {len(classes)} classes.")
+    chosen = np.random.RandomState(0).permutation(classes)[:count]
+    return listing.select(np.flatnonzero(np.isin(listing.labels or [], chosen)).tolist())

@@ -1,0 +1,1 @@
+"""Few-shot episodes and the classifiers that solve them."""

@@ -1,0 +1,1 @@
+"""A finished encoder: its file, its features and its predictions."""

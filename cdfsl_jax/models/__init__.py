@@ -1,0 +1,1 @@
+"""Networks and the pure operations on their feature maps."""

@@ -1,0 +1,83 @@
+"""The four blocks of each convolutional backbone."""
+
+import flax.linen as nn
+
+from cdfsl_jax.models import ops
+from cdfsl_jax.models.layers import BatchNorm, Conv
+from cdfsl_jax.models.ops import Maps
+
+
+def _conv_bn(x: Maps, name: str, width: int, size: int = 3, stride: int = 1) -> Maps:
+    return BatchNorm(name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
+
+
+class Conv4Block(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        # Pooling commutes with the activation, which then has a quarter of the values to pass over.
+        return nn.relu(ops.halve(_conv_bn(x, "1", self.width)))
+
+
+class ResNet12Block(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        y = nn.leaky_relu(_conv_bn(x, "1", self.width), 0.1)
+        y = nn.leaky_relu(_conv_bn(y, "2", self.width), 0.1)
+        y = _conv_bn(y, "3", self.width) + _conv_bn(x, "_shortcut", self.width, size=1)
+        return nn.leaky_relu(ops.halve(y), 0.1)
+
+
+class ResNetUnit(nn.Module):
+    width: int
+    stride: int
+    bottleneck: bool
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        if self.bottleneck:
+            y = nn.relu(_conv_bn(x, "1", self.width, size=1))
+            y = nn.relu(_conv_bn(y, "2", self.width, stride=self.stride))
+            y = _conv_bn(y, "3", 4 * self.width, size=1)
+        else:
+            y = _conv_bn(nn.relu(_conv_bn(x, "1", self.width, stride=self.stride)), "2", self.width)
+        if self.stride > 1 or y.shape != x.shape:
+            x = _conv_bn(x, "_shortcut", y.shape[-1], size=1, stride=self.stride)
+        return nn.relu(x + y)
+
+
+class ResNetBlock(nn.Module):
+    """One resolution of an ImageNet ResNet (He et al., 2016). The first holds the stem."""
+
+    width: int
+    units: int
+    first: bool
+    bottleneck: bool = False
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        if self.first:
+            x = nn.relu(ops.stem_pool(_conv_bn(x, "_stem", self.width, size=7, stride=2)))
+        for index in range(self.units):
+            stride = 1 if self.first or index else 2
+            x = ResNetUnit(self.width, stride, self.bottleneck, name=f"unit{index}")(x)
+        return x
+
+
+class WideBlock(nn.Module):
+    """Four pre-activation units of WRN-28 (Zagoruyko and Komodakis, 2016)."""
+
+    width: int
+    stride: int
+    last: bool
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        for index in range(4):
+            stride, active = (1 if index else self.stride), nn.relu(BatchNorm()(x))
+            y = Conv(self.width)(nn.relu(BatchNorm()(Conv(self.width, stride=stride)(active))))
+            x = y + (x if index else Conv(self.width, 1, stride)(active))
+        return nn.relu(BatchNorm()(x)) if self.last else x

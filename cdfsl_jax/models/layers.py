@@ -1,0 +1,73 @@
+"""The layers that backbones and heads are made of. Weights are float32; activations keep their input's type."""
+
+import itertools
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from cdfsl_jax.models import ops
+from cdfsl_jax.models.ops import Maps
+
+Mlp = dict[str, dict[str, Array]]
+
+_MOMENTUM = 0.9
+
+
+class Conv(nn.Module):
+    width: int
+    size: int = 3
+    stride: int = 1
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        init = nn.initializers.variance_scaling(2, "fan_out", "uniform")
+        kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
+        return ops.conv(x, kernel.astype(x.dtype), self.stride)
+
+
+class BatchNorm(nn.Module):
+    """Uses the batch's statistics when `batch_stats` is mutable, and the stored ones otherwise."""
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        width = x.shape[-1:]
+        scale, bias = self.param("scale", nn.initializers.ones, width), self.param("bias", nn.initializers.zeros, width)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, width)
+        variance = self.variable("batch_stats", "variance", jnp.ones, width)
+        if self.is_initializing() or not self.is_mutable_collection("batch_stats"):
+            return ops.normalise(x, mean.value, variance.value, scale, bias)
+        y, *batch = ops.batch_norm(x, scale, bias)
+        for running, value in zip((mean, variance), batch, strict=True):
+            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
+        return y
+
+
+def drop_blocks(key: Array, x: Maps, rate: float | Array, size: int) -> Maps:
+    """DropBlock (Ghiasi et al., 2018): zeroes about `rate` of each channel in squares. Size 1 is dropout."""
+    batch, height, width, channels = x.shape
+    size = min(size, height, width)
+    corners = (batch, height - size + 1, width - size + 1, channels)
+    seeds = jax.random.bernoulli(key, rate * height * width / (size**2 * corners[1] * corners[2]), corners)
+    margin = ((0, 0), (size - 1, size - 1), (size - 1, size - 1), (0, 0))
+    kept = 1 - jax.lax.reduce_window(seeds.astype(x.dtype), -jnp.inf, jax.lax.max, (1, size, size, 1), (1,) * 4, margin)
+    return x * kept / jnp.maximum(jnp.mean(kept, dtype=jnp.float32), 1e-3).astype(x.dtype)
+
+
+def init_mlp(key: Array, widths: Sequence[int]) -> Mlp:
+    init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+    return {
+        f"layer{index}": {"kernel": init(jax.random.fold_in(key, index), shape), "bias": jnp.zeros(shape[1])}
+        for index, shape in enumerate(itertools.pairwise(widths))
+    }
+
+
+def mlp(layers: Mlp, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
+    """Linear layers with ReLU between them."""
+    for index in range(len(layers)):
+        layer = layers[f"layer{index}"]
+        x = (nn.relu(x) if index else x) @ layer["kernel"] + layer["bias"]
+    return x

@@ -1,0 +1,109 @@
+"""Source images in the style of the pool: the thesis's algorithm 3, and training the decoder that it needs."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cdfsl_jax.data.augment import Images
+from cdfsl_jax.data.sampling import Shuffled
+from cdfsl_jax.data.sources import POOL, SOURCE
+from cdfsl_jax.errors import require, require_fraction, require_positive
+from cdfsl_jax.models import style, stylizers
+from cdfsl_jax.models.backbones import ModelSpec
+from cdfsl_jax.objectives.base import Batch, Objective, Outcome, Setup, Step, Tree, View
+
+
+def networks(model: ModelSpec, decoder: Tree, encoder: Tree) -> tuple[stylizers.Encode, stylizers.Decode]:
+    """The stylizer held in the `decoder` objective's head and buffer."""
+    if "vgg" in encoder:
+        return (
+            lambda images: stylizers.encode_vgg(encoder["vgg"], images.astype(model.dtype)),
+            partial(stylizers.decode_vgg, decoder),
+        )
+    depth = len(encoder["params"])
+    return partial(stylizers.encode_own, model, encoder, depth), partial(stylizers.decode_own, decoder, model.image_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder(Objective):
+    """Learns to invert the first blocks of the encoder, frozen as the stage finds them."""
+
+    name = "decoder"
+
+    batch: int = 16
+    depth: int = 2  # blocks
+    width: int = 32
+    style_weight: float = 10.0
+    pixel_weight: float = 20.0  # of reconstruction: a small encoder's features alone do not pin the pixels down
+
+    def __post_init__(self) -> None:
+        require_positive(batch=self.batch, width=self.width)
+        require(1 <= self.depth <= 3, f"depth must be 1, 2 or 3, not {self.depth}.")
+
+    def views(self) -> tuple[View, ...]:
+        return tuple(View(Shuffled(split, self.batch), encode=False) for split in (SOURCE, POOL))
+
+    def init_head(self, key: Array, setup: Setup) -> Tree:
+        return stylizers.init_decoder(key, setup.model, self.depth, self.width)
+
+    def init_buffer(self, setup: Setup) -> Tree:
+        blocks = [f"block{number + 1}" for number in range(self.depth)]
+        return {kind: {name: tree[name] for name in blocks if name in tree} for kind, tree in setup.encoder.items()}
+
+    def loss(self, step: Step) -> Outcome:
+        encode, decode = networks(step.model, step.heads[self.name], step.buffers[self.name])
+        content, styles = (step.batches[view].images for view in self.views())
+        original, style_levels = encode(content)[-1], encode(styles)
+        target = style.adain(original, style_levels[-1])
+        stylized, *copies = jnp.split(decode(jnp.concatenate([target, original, style_levels[-1]])), 3)
+        levels = encode(stylized)
+        terms = {
+            "content": jnp.mean((levels[-1].astype(jnp.float32) - target) ** 2),
+            "style": stylizers.style_loss(levels, style_levels),
+            "pixels": jnp.mean((jnp.stack(copies) - jnp.stack([content, styles])) ** 2),
+        }
+        return Outcome(terms["content"] + self.style_weight * terms["style"] + self.pixel_weight * terms["pixels"], terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stylize(Objective):
+    """Has no loss: it restyles a share of the source images that the stage's other objectives see."""
+
+    name = "stylize"
+    needs = (Decoder.name,)
+
+    share: float = 0.5
+    coefficient: float = 1.0
+    styles: int = 64  # pool images drawn a step
+
+    def __post_init__(self) -> None:
+        require_fraction(share=self.share, coefficient=self.coefficient)
+        require_positive(styles=self.styles)
+
+    def views(self) -> tuple[View, ...]:
+        return (View(Shuffled(POOL, self.styles), encode=False),)
+
+    def restyle(self, model: ModelSpec, heads: Tree, buffers: Tree, content: Images, styles: Images) -> Images:
+        stylizer = networks(model, heads[Decoder.name], buffers[Decoder.name])
+        return jax.lax.stop_gradient(stylizers.stylize(*stylizer, content, styles, self.coefficient))
+
+    def edit(self, step: Step) -> Mapping[View, Batch]:
+        styles, edited = step.batches[self.views()[0]].images, {}
+        for number, (view, batch) in enumerate(step.batches.items()):
+            count = round(self.share * len(batch.images))
+            if view.sampler.split == SOURCE and view.encode and count:
+                chosen = jax.random.permutation(jax.random.fold_in(step.key, number), len(batch.images))[:count]
+                partners = styles[jnp.arange(count) % len(styles)]
+                restyled = self.restyle(step.model, step.heads, step.buffers, batch.images[chosen], partners)
+                edited[view] = batch._replace(images=batch.images.at[chosen].set(restyled))
+        return edited
+
+    def loss(self, step: Step) -> Outcome:
+        return Outcome(jnp.zeros(()), {})
+
+    def without_source(self) -> None:
+        return None

@@ -1,0 +1,1 @@
+"""Weights trained elsewhere, read without PyTorch."""

@@ -1,0 +1,173 @@
+"""The loop that runs every stage of every method."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import signal
+import time
+from collections.abc import Generator, Mapping
+from functools import partial
+
+import jax
+import numpy as np
+from etils import epath
+
+from cdfsl_jax import console, parallel
+from cdfsl_jax.data.cache import ImageSet
+from cdfsl_jax.data.sources import POOL, SOURCE
+from cdfsl_jax.errors import UserError
+from cdfsl_jax.evaluation import embedding
+from cdfsl_jax.objectives.base import Host, Objective
+from cdfsl_jax.training import feed, interrupts
+from cdfsl_jax.training.checkpoints import Checkpoints, Snapshot
+from cdfsl_jax.training.journal import Journal
+from cdfsl_jax.training.shared_stages import SharedStages
+from cdfsl_jax.training.stage import Schedule, Stage
+from cdfsl_jax.training.step import Inputs, Resident, State, begin, key_for, train_step
+
+_STEPS_IN_FLIGHT = 4  # the host reads a step's metrics this late, so the device never waits for it
+_LOG_LINES = 200  # a stage, at most
+_STEPS_BETWEEN_VOTES = 20  # on several hosts, which must agree to save or stop
+_SAVE_SECONDS, _SAVE_SHARE = 20, 0.03  # save this often, unless saving would take more than this share of the time
+
+
+def train(
+    schedule: Schedule,
+    start: State,
+    data: Mapping[str, ImageSet],
+    folder: epath.Path,
+    device_gigabytes: float,
+    shared: SharedStages | None = None,
+) -> Snapshot:
+    """Runs the stages that the checkpoints in `folder` have not finished."""
+    checkpoints = Checkpoints(folder / "checkpoints")
+    snapshot = checkpoints.latest() or Snapshot(start)
+    if (snapshot.stage or snapshot.step) and snapshot.stage < len(schedule.stages):
+        console.say(f"Resuming {schedule.stages[snapshot.stage].name} at step {snapshot.step:,}.")
+    for number, stage in list(enumerate(schedule.stages))[snapshot.stage :]:
+        if shared and (found := shared.find(number)):
+            console.say(f"Taking {stage.name} from {shared.folder}.")
+            snapshot = found
+            continue
+        resident = feed.make_resident({name: data[name] for name in stage.splits}, device_gigabytes)
+        snapshot = _StageRun(schedule, data, resident, checkpoints, Journal(folder, snapshot.log), snapshot).finish()
+        if shared and jax.process_index() == 0:
+            shared.keep(number, snapshot)
+    Journal(folder, snapshot.log).write()
+    return snapshot
+
+
+def compiled_step(schedule: Schedule, stage: Stage) -> jax.stages.Wrapped:
+    return jax.jit(partial(train_step, schedule, stage), donate_argnums=0, out_shardings=parallel.replicated())
+
+
+def opening_state(schedule: Schedule, data: Mapping[str, ImageSet], snapshot: Snapshot) -> State:
+    """The state on the devices: as the checkpoint has it within a stage, or made ready for a new one."""
+    sizes = len(data[SOURCE].classes) if SOURCE in data else 0, len(data.get(POOL, ()))
+    opening = partial(begin, schedule, schedule.stages[snapshot.stage], *sizes)
+    state, key = snapshot.state._replace(optimizer=None), key_for(jax.random.key(schedule.seed), "heads")
+    if not snapshot.step:
+        return parallel.replicate(parallel.to_host(jax.jit(opening)(state, key)))
+    structure = jax.tree.structure(jax.eval_shape(opening, state, key).optimizer)
+    return parallel.replicate(state._replace(optimizer=jax.tree.unflatten(structure, snapshot.state.optimizer)))
+
+
+class _StageRun:
+    """The host's side of one stage: dispatching steps, reading their metrics late, and saving."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        data: Mapping[str, ImageSet],
+        resident: Resident,
+        checkpoints: Checkpoints,
+        journal: Journal,
+        snapshot: Snapshot,
+    ) -> None:
+        self.schedule, self.data, self.resident = schedule, data, resident
+        self.checkpoints, self.journal, self.saved = checkpoints, journal, snapshot
+        self.number, self.stage, self.step = snapshot.stage, schedule.stages[snapshot.stage], snapshot.step
+        self.began, self.save_at = time.monotonic() - snapshot.seconds, time.monotonic() + _SAVE_SECONDS
+        self.state = opening_state(schedule, data, snapshot)
+        self.in_flight: collections.deque[tuple[int, dict[str, jax.Array]]] = collections.deque()
+        self.bar = console.progress_bar(self.stage.name, self.stage.steps, "step", self.step)
+
+    def finish(self) -> Snapshot:
+        advance = compiled_step(self.schedule, self.stage)
+        with interrupts.deferred() as signals, self.bar, contextlib.closing(self._inputs()) as stream:
+            for inputs in stream:
+                self.state, metrics = advance(self.state, self.resident, inputs)
+                self.step += 1
+                self.in_flight.append((self.step, jax.copy_to_host_async(metrics)))
+                self._read_metrics(leave=_STEPS_IN_FLIGHT)
+                stop, due = self._vote(bool(signals))
+                if stop or due:
+                    self._save()
+                if stop:
+                    raise interrupts.Interrupted(signals[0] if signals else signal.SIGTERM)
+            if any(parallel.on_any_host(bool(signals))):  # it came during the last save
+                raise interrupts.Interrupted(signals[0] if signals else signal.SIGTERM)
+        return self.saved
+
+    def _inputs(self) -> Generator[Inputs]:
+        """Round by round, since a round's pseudo-labels decide what its batches hold."""
+        lengths = {objective: length for objective in self.stage.objectives if (length := objective.round_length())}
+        while self.step < self.stage.steps:
+            labels: dict[str, np.ndarray] = {}
+            for objective, length in lengths.items():
+                if self.step % length == 0:
+                    self._refresh(objective)
+                labels |= objective.pseudo_labels(self.state.buffers[objective.name])
+            stop = min([self.stage.steps, *((self.step // length + 1) * length for length in lengths.values())])
+            steps = feed.steps(self.schedule, self.number, range(self.step, stop), self.data, self.resident, labels)
+            with contextlib.closing(steps):
+                yield from steps
+
+    def _refresh(self, objective: Objective) -> None:
+        self._read_metrics(leave=0)
+        readout, began = embedding.Pooled(self.schedule.model, self.state.encoder), time.monotonic()
+        host = Host(lambda split: embedding.embed(readout, self.data[split]), {n: s.labels for n, s in self.data.items()})
+        buffer, figures = objective.refresh(parallel.to_host(self.state.buffers[objective.name]), host)
+        buffers = {**self.state.buffers, objective.name: parallel.replicate(parallel.from_first_host(buffer))}
+        self.state = self.state._replace(buffers=buffers)
+        figures["seconds"] = round(time.monotonic() - began, 2)
+        self.journal.record(self.stage.name, self.step, {f"round/{name}": value for name, value in figures.items()})
+        console.say(f"{objective.name} at step {self.step:,}: {objective.describe_round(figures)}")
+
+    def _read_metrics(self, leave: int) -> None:
+        while len(self.in_flight) > leave:
+            step, arrays = self.in_flight.popleft()
+            metrics = {name: float(np.asarray(value)) for name, value in arrays.items()}
+            if not math.isfinite(metrics["loss"]):
+                raise self._diverged("loss", step)
+            self.journal.observe(metrics)
+            if step % max(10, self.stage.steps // _LOG_LINES) == 0 or step == self.stage.steps:
+                self.journal.close_window(self.stage.name, step)
+            self.bar.set_postfix_str(f"loss {metrics['loss']:.3f}", refresh=False)
+            self.bar.update()
+
+    def _vote(self, signalled: bool) -> list[bool]:
+        """Whether to stop, and whether to save."""
+        last = self.step == self.stage.steps
+        if jax.process_count() > 1 and self.step % _STEPS_BETWEEN_VOTES and not last:
+            return [False, False]
+        return parallel.on_any_host(signalled, last or time.monotonic() > self.save_at)
+
+    def _save(self) -> None:
+        self._read_metrics(leave=0)
+        began, state = time.monotonic(), parallel.to_host(self.state)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+            raise self._diverged("weights", self.step)
+        self.saved = Snapshot(state, self.number, self.step, began - self.began, tuple(self.journal.lines), jax.device_count())
+        if self.step == self.stage.steps:
+            self.saved = dataclasses.replace(self.saved, state=state._replace(optimizer=[]), stage=self.number + 1, step=0)
+        self.checkpoints.save(sum(stage.steps for stage in self.schedule.stages[: self.number]) + self.step, self.saved)
+        self.journal.write()
+        self.save_at = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVE_SHARE)
+
+    def _diverged(self, what: str, step: int) -> UserError:
+        return UserError(
+            f"The {what} became non-finite at step {step:,} of {self.stage.name}. Checkpoints from before then are "
+            f"intact. Try a lower --config.stages.{self.stage.name}.optimizer.learning_rate in a new work directory."
+        )

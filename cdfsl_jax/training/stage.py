@@ -1,0 +1,59 @@
+"""A stage of training, and the schedule of stages that makes an experiment."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from cdfsl_jax.data.augment import Augmentation
+from cdfsl_jax.data.sampling import Sampler
+from cdfsl_jax.errors import require_known
+from cdfsl_jax.models.backbones import ModelSpec
+from cdfsl_jax.objectives.base import Objective, View
+from cdfsl_jax.training.optimizer import Optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    steps: int
+    objectives: tuple[Objective, ...]
+    optimizer: Optimizer
+    # "joint": one pass over both domains. "per_domain": a pass each, keeping the pool's statistics. Or "frozen".
+    batch_norm: str = "joint"
+
+    def __post_init__(self) -> None:
+        require_known("batch_norm", self.batch_norm, ("joint", "per_domain", "frozen"))
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return tuple(dict.fromkeys(view for objective in self.objectives for view in objective.views()))
+
+    @property
+    def samplers(self) -> tuple[Sampler, ...]:
+        return tuple(dict.fromkeys(view.sampler for view in self.views))
+
+    @property
+    def splits(self) -> set[str]:
+        return {sampler.split for sampler in self.samplers}
+
+    @property
+    def images_a_step(self) -> int:
+        """Through the encoder that is being trained."""
+        return sum(view.sampler.size for view in self.views if view.encode)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """All that decides the trained weights, apart from the data and the starting weights."""
+
+    model: ModelSpec
+    augmentations: Mapping[str, Augmentation]
+    stages: tuple[Stage, ...]
+    seed: int
+
+    @property
+    def objectives(self) -> dict[str, Objective]:
+        return {objective.name: objective for stage in self.stages for objective in stage.objectives}
+
+    @property
+    def images_encoded(self) -> int:
+        return sum(stage.steps * stage.images_a_step for stage in self.stages)

@@ -1,0 +1,144 @@
+"""One training step of any stage, as a pure function: views, one shared pass, the objectives' losses, an update."""
+
+import itertools
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Int, UInt8
+
+from cdfsl_jax import parallel
+from cdfsl_jax.data import augment
+from cdfsl_jax.data.sources import POOL, SOURCE
+from cdfsl_jax.models import backbones
+from cdfsl_jax.models.ops import Maps
+from cdfsl_jax.objectives.base import Batch, Objective, Scalar, Setup, Step, Tree, View
+from cdfsl_jax.training.stage import Schedule, Stage
+
+Resident = Mapping[str, UInt8[Array, "n values"]]  # whole splits on the device, each image a row
+
+
+class State(NamedTuple):
+    encoder: Tree
+    heads: Tree
+    buffers: Tree
+    optimizer: Any
+
+
+class Drawn(NamedTuple):
+    """What one sampler drew."""
+
+    index: Int[np.ndarray, "batch"]
+    labels: Int[np.ndarray, "batch"]
+    pixels: UInt8[Array, "padded stored stored 3"] | None  # None when the split is resident
+
+
+class Inputs(NamedTuple):
+    seed: Int[np.ndarray, "3"]  # the run's seed, the stage's number and the step's
+    progress: np.float32
+    drawn: tuple[Drawn, ...]  # in the order of the stage's samplers
+
+
+def key_for(key: Array, *purpose: object) -> Array:
+    """A key named by what it is for, so that adding an objective leaves the others' randomness alone."""
+    return jax.random.fold_in(key, zlib.crc32(repr(purpose).encode()))
+
+
+def trainable(stage: Stage, state: State) -> Tree:
+    heads = {o.name: state.heads[o.name] for o in stage.objectives if o.name in state.heads}
+    return {"encoder": state.encoder["params"] if stage.images_a_step else {}, "heads": heads}
+
+
+def begin(schedule: Schedule, stage: Stage, classes: int, pool_size: int, state: State, key: Array) -> State:
+    """Adds the heads and buffers of objectives that are new in this stage, and a new optimiser."""
+    heads, buffers = dict(state.heads), dict(state.buffers)
+    for objective in sorted(stage.objectives, key=lambda objective: len(objective.needs)):
+        setup = Setup(schedule.model, state.encoder, heads, classes, pool_size)
+        if objective.name not in heads and (head := objective.init_head(key_for(key, objective.name), setup)):
+            heads[objective.name] = head
+        if objective.name not in buffers and (buffer := objective.init_buffer(setup)):
+            buffers[objective.name] = buffer
+    state = state._replace(heads=heads, buffers=buffers)
+    return state._replace(optimizer=stage.optimizer.direction().init(trainable(stage, state)))
+
+
+def train_step(
+    schedule: Schedule, stage: Stage, state: State, resident: Resident, inputs: Inputs
+) -> tuple[State, dict[str, Scalar]]:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(inputs.seed[0]), inputs.seed[1]), inputs.seed[2])
+    batches = _batches(schedule, stage, resident, inputs.drawn, key)
+    step = Step(schedule.model, state.encoder, state.heads, state.buffers, key, jnp.asarray(inputs.progress), batches, {}, {})
+    for objective in stage.objectives:
+        step = step._replace(batches={**step.batches, **objective.edit(_own(step, objective))})
+    weights = trainable(stage, state)
+    gradients, (encoder, buffers, metrics) = jax.grad(partial(_total_loss, stage, step), has_aux=True)(weights)
+    weights, optimizer = stage.optimizer.update(weights, gradients, state.optimizer, step.progress)
+    encoder = {**encoder, "params": weights["encoder"] or state.encoder["params"]}
+    metrics["learning_rate"] = stage.optimizer.rate(step.progress)
+    return State(encoder, {**state.heads, **weights["heads"]}, buffers, optimizer), metrics
+
+
+def _own(step: Step, objective: Objective) -> Step:
+    return step._replace(key=key_for(step.key, objective.name))
+
+
+def _batches(schedule: Schedule, stage: Stage, resident: Resident, drawn: Sequence[Drawn], key: Array) -> dict[View, Batch]:
+    model, augmented, batches = schedule.model, {}, {}
+    for view in stage.views:
+        index, labels, pixels = drawn[stage.samplers.index(view.sampler)]
+        upright = (view.sampler, view.augmentation, view.copy)
+        if upright not in augmented:
+            rows = resident[view.sampler.split][parallel.split_rows(index)] if pixels is None else pixels[: len(index)]
+            stored = parallel.split_rows(rows.reshape(len(index), model.stored_size, model.stored_size, 3))
+            settings = schedule.augmentations[view.augmentation]
+            augmented[upright] = augment.augment(key_for(key, *upright), stored, model.image_size, settings, model.dtype)
+        turns = jax.random.randint(key_for(key, *upright, "turns"), index.shape, 0, 4) if view.turns is None else view.turns
+        images = augment.rotate(augmented[upright], turns)
+        batches[view] = Batch(images, jnp.asarray(index), jnp.asarray(labels), jnp.broadcast_to(turns, index.shape))
+    return batches
+
+
+def _total_loss(stage: Stage, step: Step, weights: Tree) -> tuple[Scalar, tuple[Tree, Tree, dict[str, Scalar]]]:
+    encoder = {**step.encoder, "params": weights["encoder"] or step.encoder["params"]}
+    step = step._replace(encoder=encoder, heads={**step.heads, **weights["heads"]})
+    for views in _passes(stage):
+        outputs, encoder = _encode(stage, step, views)
+        features = {view: backbones.pool(step.model, output) for view, output in outputs.items()}
+        step = step._replace(outputs={**step.outputs, **outputs}, features={**step.features, **features})
+    total, buffers, metrics = jnp.zeros(()), dict(step.buffers), {}
+    for objective in stage.objectives:
+        outcome = objective.loss(_own(step, objective))
+        total += objective.weight * outcome.loss
+        metrics |= {f"{objective.name}/{name}": value for name, value in {"loss": outcome.loss, **outcome.metrics}.items()}
+        if outcome.buffer is not None:
+            buffers[objective.name] = outcome.buffer
+    return total, (encoder, buffers, {"loss": total, **metrics})
+
+
+def _passes(stage: Stage) -> list[list[View]]:
+    """The views that share BatchNorm statistics. The encoder keeps those of the last pass."""
+    domains = [(SOURCE,), (POOL,)] if stage.batch_norm == "per_domain" else [(SOURCE, POOL)]
+    passes = [[view for view in stage.views if view.encode and view.sampler.split in splits] for splits in domains]
+    return [views for views in passes if views]
+
+
+def _encode(stage: Stage, step: Step, views: list[View]) -> tuple[dict[View, backbones.Activation], Tree]:
+    edges = itertools.pairwise(itertools.accumulate((view.sampler.size for view in views), initial=0))
+    rows = {view: slice(*edge) for view, edge in zip(views, edges, strict=True)}
+
+    def hook(block: int, maps: Maps) -> Maps:
+        for objective in stage.objectives:
+            if block in objective.hooked_blocks() and (own := rows.get(objective.views()[0])):
+                changed = objective.after_block(_own(step, objective), block, maps[own])
+                maps = jnp.concatenate([maps[: own.start], changed, maps[own.stop :]])
+        return maps
+
+    images = parallel.split_rows(jnp.concatenate([step.batches[view].images for view in views]))
+    key, frozen = key_for(step.key, "dropout", *views), stage.batch_norm == "frozen"
+    last, encoder = backbones.run_training(step.model, step.encoder, images, key, step.progress, hook, frozen)
+    return {view: jax.tree.map(lambda x, own=own: x[own], last) for view, own in rows.items()}, encoder
