@@ -32,7 +32,9 @@ from cdfsl_jax.training.step import State
 _WHITENING_IMAGES, _SHIFT_IMAGES = 6000, 1500
 
 
-def run(settings: Settings, path: files.PathLike | None = None, stage_cache: files.PathLike | None = None) -> tuple[epath.Path, dict[str, Any]]:
+def run(
+    settings: Settings, path: files.PathLike | None = None, stage_cache: files.PathLike | None = None
+) -> tuple[epath.Path, dict[str, Any]]:
     """Runs or resumes the experiment. Returns its work directory and the content of its results.json."""
     began, folder = time.monotonic(), workdir.locate(path, settings)
     workdir.require_same_run(folder, settings)
@@ -60,7 +62,9 @@ def _fingerprints(sets: Mapping[str, ImageSet]) -> dict[str, str]:
 
 def _starting_state(plan: Plan, settings: Settings, pretrained: Encoder | None) -> State:
     model, key = plan.schedule.model, jax.random.key(plan.schedule.seed)
-    variables = pretrained.variables if pretrained else parallel.to_host(jax.jit(backbones.init, static_argnums=0)(model, key))
+    variables = (
+        pretrained.variables if pretrained else parallel.to_host(jax.jit(backbones.init, static_argnums=0)(model, key))
+    )
     if not settings["stylizer"]["vgg"]:
         return State(variables, {}, {}, [])
     vgg, decoder = adain_files.load(settings["stylizer"]["vgg"], settings["stylizer"]["decoder"])
@@ -74,7 +78,10 @@ def _load_data(plan: Plan) -> splits.Splits:
     data = splits.load(listings, encoders.framing(plan.schedule.model))
     sets = data.training | data.held_out
     _require_classes(plan, {name: (images.origin, images.class_sizes) for name, images in sets.items()})
-    counts = (f"{name} {len(s):,} images" + (f" of {len(s.classes):,} classes" if s.classes else "") for name, s in sets.items())
+    counts = (
+        f"{name} {len(s):,} images" + (f" of {len(s.classes):,} classes" if s.classes else "")
+        for name, s in sets.items()
+    )
     console.say(f"Data: {'; '.join(counts)}.")
     return data
 
@@ -125,13 +132,15 @@ def _finished_encoder(plan: Plan, settings: Settings, training: Mapping[str, Ima
     return Encoder(model, state.encoder, plan.protocol, layers, parallel.from_first_host(fitted), settings)
 
 
-def _conclude(folder: epath.Path, plan: Plan, settings: Settings, data: splits.Splits, trained: Snapshot, began: float) -> dict[str, Any]:
+def _conclude(
+    folder: epath.Path, plan: Plan, settings: Settings, data: splits.Splits, trained: Snapshot, began: float
+) -> dict[str, Any]:
     encoder, first_host = _finished_encoder(plan, settings, data.training, trained.state), jax.process_index() == 0
     if first_host:
         encoder.save(folder / workdir.ENCODER)
         files.write_arrays(folder / workdir.TRAINING_DIGESTS, {name: s.digests for name, s in data.training.items()})
     scored = {
-        name: scoring.score_images(encoder, scoring.TestSet(images), plan.protocol, plan.schedule.seed)
+        name: scoring.score_images(encoder, plan.protocol, plan.schedule.seed, images)
         for name, images in data.held_out.items()
     }
     stylize = plan.schedule.objectives.get(Stylize.name)
@@ -148,10 +157,14 @@ def _conclude(folder: epath.Path, plan: Plan, settings: Settings, data: splits.S
         "time": {"training_seconds": trained.seconds, "command_seconds": time.monotonic() - began},
         **runtime.describe(),
     }
-    details = pictures.details(encoder, data.held_out[TEST], scored[TEST]) if TEST in scored else {}
+    details = (
+        pictures.details(encoder, data.held_out[TEST], [scores for _, scores in scored[TEST]]) if TEST in scored else {}
+    )
     if first_host:
         if isinstance(stylize, Stylize):
-            sheet = pictures.stylized_sheet(stylize, encoder.model, trained.state.heads, trained.state.buffers, data.training)
+            sheet = pictures.stylized_sheet(
+                stylize, encoder.model, trained.state.heads, trained.state.buffers, data.training
+            )
             files.write(folder / workdir.STYLIZED, sheet)
         files.write_arrays(folder / workdir.DETAILS, details)
         files.write_json(folder / workdir.RESULTS, results)

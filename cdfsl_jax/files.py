@@ -31,7 +31,8 @@ def is_remote(path: PathLike) -> bool:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[epath.Path]:
     """Yields a scratch path that takes the place of `path` once the block has succeeded."""
-    target = epath.Path(path)
+    target = epath.Path(path if is_remote(path) else Path(path).resolve())  # through a link, not over it
+    require(is_remote(path) or Path(target).is_file() or not target.exists(), f"{path} is not an ordinary file.")
     scratch = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +43,16 @@ def replacing(path: PathLike) -> Iterator[epath.Path]:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def require_writable(path: PathLike) -> None:
+    """Refuses an output file before the work that would fill it."""
+    if not is_remote(path):
+        require(not Path(path).is_dir(), f"{path} is a folder. Name a file.")
+        folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
+        require(
+            folder.is_dir() and os.access(folder, os.W_OK), f"Cannot write {path}: {folder} is not a writable folder."
+        )
 
 
 def write(path: PathLike, content: str | bytes) -> None:

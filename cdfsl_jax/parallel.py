@@ -34,7 +34,7 @@ def divisible(rows: int) -> int:
     return -(-rows // jax.device_count()) * jax.device_count()
 
 
-def replicate(tree: Tree) -> Tree:
+def replicate(tree: Any) -> Any:
     """Puts host arrays, equal on all hosts, on every device."""
 
     def place(leaf: Any) -> jax.Array:
@@ -47,7 +47,11 @@ def replicate(tree: Tree) -> Tree:
 def load_rows(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, row_shape: tuple[int, ...]) -> jax.Array:
     """`read(rows)` spread over the devices, padded to divide evenly. Each host reads only its own rows."""
     padded = np.resize(rows, divisible(len(rows)))
-    return jax.make_array_from_callback((len(padded), *row_shape), by_rows(), lambda part: read(padded[part[0]]))
+
+    def share(part: Any) -> np.ndarray:
+        return read(padded[part[0]])
+
+    return jax.make_array_from_callback((len(padded), *row_shape), by_rows(), share)
 
 
 def split_rows(tree: Tree) -> Tree:

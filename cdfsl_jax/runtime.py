@@ -16,7 +16,7 @@ _LIBRARIES = ("cdfsl-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", 
 
 def cache_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has chosen one."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

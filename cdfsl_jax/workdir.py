@@ -15,7 +15,7 @@ from cdfsl_jax.config import loading
 from cdfsl_jax.errors import UserError, abridged, require
 
 RUN, ENCODER, RESULTS, DETAILS = "run.json", "encoder.safetensors", "results.json", "details.npz"
-REPORT, STYLIZED, TRAINING_DIGESTS = "report.html", "stylized.png", "training_digests.npz"
+METRICS, REPORT, STYLIZED, TRAINING_DIGESTS = "metrics.jsonl", "report.html", "stylized.png", "training_digests.npz"
 FORMAT = 1  # of run.json, results.json and the .npz files
 
 _FREE_KEYS = ("data.device_gigabytes",)  # they leave the result as it is, so a resumed run may change them
@@ -36,7 +36,9 @@ def require_same_run(folder: epath.Path, settings: loading.Settings, data: Mappi
     require(folder.is_dir() or not folder.exists(), f"The work directory {folder} is a file.")
     if not (folder / RUN).exists():
         orphans = [name for name in ("checkpoints", ENCODER, RESULTS, REPORT) if (folder / name).exists()]
-        require(not orphans, f"{folder} has {', '.join(orphans)} but no {RUN}. Restore it, or choose another --workdir.")
+        require(
+            not orphans, f"{folder} has {', '.join(orphans)} but no {RUN}. Restore it, or choose another --workdir."
+        )
         return
     stored = read_versioned(folder / RUN)
     old, new = _decisive(stored["config"]), _decisive(settings)
@@ -47,7 +49,9 @@ def require_same_run(folder: epath.Path, settings: loading.Settings, data: Mappi
     ]
     require(not differences, f"{folder} holds a different config. Choose another --workdir.{abridged(differences, 20)}")
     changed = [name for name, fingerprint in (data or {}).items() if stored["data"].get(name) != fingerprint]
-    require(not changed, f"The {' and '.join(changed)} images have changed since {folder} began. Choose another --workdir.")
+    require(
+        not changed, f"The {' and '.join(changed)} images have changed since {folder} began. Choose another --workdir."
+    )
 
 
 def read_versioned(path: epath.Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Source pretraining, then episodic training with spatial attention: the thesis's algorithm 2.
 
-    cdfsl train attention:folders --config.data.source=DIR --config.data.test=DIR
+cdfsl train attention:folders --config.data.source=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """Classification of the source alone: the papers' baseline.
 
-    cdfsl train backbone:folders --config.data.source=DIR --config.data.test=DIR
+cdfsl train backbone:folders --config.data.source=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """Source pretraining, then contrastive learning on source classes and pool clusters: the thesis's algorithm 4.
 
-    cdfsl train contrastive:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train contrastive:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

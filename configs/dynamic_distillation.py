@@ -1,6 +1,6 @@
 """Dynamic Distillation (Islam et al., 2021): class loss, and an averaged teacher's sharpened predictions on the pool.
 
-    cdfsl train dynamic_distillation:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train dynamic_distillation:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """Source pretraining, then episodic training (Snell et al., 2017).
 
-    cdfsl train protonet:folders --config.data.source=DIR --config.data.test=DIR
+cdfsl train protonet:folders --config.data.source=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

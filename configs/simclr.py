@@ -1,6 +1,6 @@
 """Class loss on the source with SimCLR on the pool (Chen et al., 2020).
 
-    cdfsl train simclr:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train simclr:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """The paper's method (algorithm 2): class loss with rotation prediction on both domains, then episodic training.
 
-    cdfsl train ssl:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train ssl:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

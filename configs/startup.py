@@ -1,6 +1,6 @@
 """STARTUP (Phoo and Hariharan, 2021): class loss, a fixed source teacher's predictions on the pool, and SimCLR.
 
-    cdfsl train startup:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train startup:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """Source pretraining, then episodic training with StyleMix after the first block: the thesis's algorithm 1.
 
-    cdfsl train stylemix:folders --config.data.source=DIR --config.data.test=DIR
+cdfsl train stylemix:folders --config.data.source=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """ProtoNet on source images and their copies in the pool's style: the thesis's algorithm 3.
 
-    cdfsl train stylize:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train stylize:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """Contrastive learning with clustering, on source images half of which take the pool's style.
 
-    cdfsl train stylize_contrastive:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
+cdfsl train stylize_contrastive:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
 
 from ml_collections import ConfigDict

@@ -14,7 +14,9 @@ _SCORES_ON_CPU, _SCORES_ON_ACCELERATOR = 2**24, 2**29  # held at once, on each d
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "k"))
-def _block(points: Float[Array, "n dim"], norms: Float[Array, "n"], start: int, rows: int, k: int) -> Int[Array, "rows k"]:
+def _block(
+    points: Float[Array, "n dim"], norms: Float[Array, "n"], start: int, rows: int, k: int
+) -> Int[Array, "rows k"]:
     own = jnp.minimum(start + jnp.arange(rows), len(points) - 1)
     scores = jnp.matmul(parallel.split_rows(points[own]), points.T, precision="highest") - norms / 2
     found = jax.lax.top_k(scores, k)[1]

@@ -61,7 +61,12 @@ def base_config(name: str, presets: str) -> tuple[ConfigDict, Size]:
 
 
 def add_stage(
-    config: ConfigDict, name: str, steps: int, objectives: Sequence[Objective], optimizer: Optimizer, batch_norm: str = "joint"
+    config: ConfigDict,
+    name: str,
+    steps: int,
+    objectives: Sequence[Objective],
+    optimizer: Optimizer,
+    batch_norm: str = "joint",
 ) -> None:
     config.stages[name] = {
         "order": len(config.stages),

@@ -55,7 +55,10 @@ def flatten(settings: Settings) -> dict[str, Any]:
 
 def _require_key(key: str, flat: Mapping[str, Any]) -> None:
     namesakes = [known for known in flat if known.endswith(f".{key}") or known.startswith(f"{key}.")]
-    require(key in flat or not namesakes, f"Unknown config key {key!r}. Did you mean {' or '.join(map(repr, namesakes[:4]))}?")
+    require(
+        key in flat or not namesakes,
+        f"Unknown config key {key!r}. Did you mean {' or '.join(map(repr, namesakes[:4]))}?",
+    )
     require_known("config key", key, flat)
 
 

@@ -41,10 +41,14 @@ def make(settings: Settings, pretrained: ModelSpec | None = None) -> Plan:
         stages = list(_fine_tuning(stages, settings["model"]["pretrained_rate"], _has(data, SOURCE)))
     stages = [stage for stage in stages if stage.steps]
     _require_needs(stages, {Decoder.name} if stylizer["vgg"] else set())
-    augmentations = {name: build(Augmentation, values, f"augment.{name}") for name, values in settings["augment"].items()}
+    augmentations = {
+        name: build(Augmentation, values, f"augment.{name}") for name, values in settings["augment"].items()
+    }
     for view in (view for stage in stages for view in stage.views):
         require_known("augmentation", view.augmentation, augmentations)
-    return Plan(data, Schedule(_model(settings["model"], pretrained), augmentations, tuple(stages), settings["seed"]), protocol)
+    return Plan(
+        data, Schedule(_model(settings["model"], pretrained), augmentations, tuple(stages), settings["seed"]), protocol
+    )
 
 
 def _has(data: DataSpec, split: str) -> bool:
@@ -78,12 +82,22 @@ def _stages(settings: Settings) -> Iterator[Stage]:
 
 
 def _require_complete(stages: list[Stage], protocol: Protocol, data: DataSpec, pretrained: bool) -> None:
-    require(_has(data, SOURCE) or pretrained, "Give labelled images with --config.data.source=DIR, or start from --config.model.pretrained=NAME.")
-    require(_has(data, SOURCE) or _has(data, POOL), "Give --config.data.unlabelled=DIR, --config.data.source=DIR or both.")
+    require(
+        _has(data, SOURCE) or pretrained,
+        "Give labelled images with --config.data.source=DIR, or start from --config.model.pretrained=NAME.",
+    )
+    require(
+        _has(data, SOURCE) or _has(data, POOL), "Give --config.data.unlabelled=DIR, --config.data.source=DIR or both."
+    )
     for stage in stages:
-        require(_has(data, POOL) or POOL not in stage.splits, f"The {stage.name} stage needs --config.data.unlabelled=DIR.")
+        require(
+            _has(data, POOL) or POOL not in stage.splits, f"The {stage.name} stage needs --config.data.unlabelled=DIR."
+        )
     attends = _has(data, SOURCE) and any(isinstance(o, Attention) for stage in stages for o in stage.objectives)
-    require(attends or classifiers.ATTENTION not in protocol.classifiers, "The attention classifier needs the attention objective and a source.")
+    require(
+        attends or classifiers.ATTENTION not in protocol.classifiers,
+        "The attention classifier needs the attention objective and a source.",
+    )
 
 
 def _require_needs(stages: list[Stage], trained: set[str]) -> None:
@@ -98,6 +112,10 @@ def _fine_tuning(stages: list[Stage], rate: float, has_source: bool) -> Iterator
     """Rates meant for random weights would wipe out pretrained ones."""
     gentle = Optimizer("adamw", rate, head_rate=_NEW_HEADS_RATE / (rate or 1), weight_decay=0.0)
     for stage in stages:
-        objectives = stage.objectives if has_source else tuple(filter(None, (o.without_source() for o in stage.objectives)))
+        objectives = (
+            stage.objectives if has_source else tuple(filter(None, (o.without_source() for o in stage.objectives)))
+        )
         if objectives:
-            yield dataclasses.replace(stage, objectives=objectives, optimizer=gentle if stage.images_a_step else stage.optimizer)
+            yield dataclasses.replace(
+                stage, objectives=objectives, optimizer=gentle if stage.images_a_step else stage.optimizer
+            )

@@ -53,7 +53,9 @@ def rotate(images: Images, turns: int | Int[Array, "batch"]) -> Images:
     return jnp.where(turns >= 2, images[:, ::-1, ::-1], images)
 
 
-def _crop(pixels: Pixels, size: int, settings: Augmentation, draws: Float[Array, "6 batch"], dtype: DTypeLike) -> Images:
+def _crop(
+    pixels: Pixels, size: int, settings: Augmentation, draws: Float[Array, "6 batch"], dtype: DTypeLike
+) -> Images:
     area, aspect, top, left, flip, blur = draws
     side = jnp.sqrt(settings.min_area + area * (1 - settings.min_area))
     stretch = settings.aspect ** (aspect - 0.5)

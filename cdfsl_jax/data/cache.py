@@ -53,6 +53,11 @@ class ImageSet:
         """Depends on the pixels, their order and their labels, not on where the files lie."""
         return files.checksum({"digests": self.digests, "labels": self.labels})
 
+    @property
+    def layout(self) -> str:
+        """Depends on the files' own names and their classes, so it is the same at any image size."""
+        return files.digest([[Path(name).name for name in self.names], self.labels.tolist(), self.classes])
+
     def select(self, keep: np.ndarray) -> "ImageSet":
         return dataclasses.replace(
             self, rows=self.rows[keep], names=self.names[keep], labels=self.labels[keep], digests=self.digests[keep]

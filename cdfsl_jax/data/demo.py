@@ -19,9 +19,9 @@ _FONTS = (
 # The glyphs of each split, and how many images of each.
 _SPLITS = {
     "source": ("ABCDEFGHJKLMNPQRSTUVWXYZabdefhkmnrt2347?", 80),
-    "unlabelled": ("БДЖИЛЦЧШЭЮЯђљњΓΔΘΞΠΣΦΨΩ£¥§¶", 80),  # noqa: RUF001
+    "unlabelled": ("БДЖИЛЦЧШЭЮЯђљњΓΔΘΞΠΣΦΨΩ£¥§¶", 80),
     "val": ("ζηθκςχ$#59", 40),
-    "test": ("αβγδελμξπστφψω&@%ßgy", 40),  # noqa: RUF001
+    "test": ("αβγδελμξπστφψω&@%ßgy", 40),
 }
 
 

@@ -1,7 +1,7 @@
 """Finding images in folders."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cdfsl_jax.data.images import SUFFIXES
@@ -44,10 +44,9 @@ def labelled_if_possible(folder: PathLike) -> Listing:
     return Listing(listing.origin, listing.names, labels)
 
 
-def expand(paths: Iterable[PathLike]) -> Listing:
-    """Files and the contents of folders, in the order given."""
-    names = [name for path in paths for name in (unlabelled(path).names if Path(path).is_dir() else [os.fspath(path)])]
-    return Listing("the images", names, None)
+def files_at(path: PathLike) -> Sequence[str]:
+    """The images of a folder, or the file itself."""
+    return unlabelled(path).names if Path(path).is_dir() else [os.fspath(path)]
 
 
 def _existing(folder: PathLike) -> str:

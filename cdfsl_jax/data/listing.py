@@ -43,11 +43,14 @@ class Listing:
             except BrokenImage as error:
                 return BrokenImage(f"{name}: {error}")
 
+        def attempt_all(names: Sequence[str]) -> list[np.ndarray | BrokenImage]:
+            return [attempt(name) for name in names]
+
         workers = min(runtime.cores(), 16)
         pending: collections.deque[Future] = collections.deque()
         with ThreadPoolExecutor(workers) as pool:
             for start in range(0, len(self.names), _IMAGES_A_TASK):
-                pending.append(pool.submit(list, map(attempt, self.names[start : start + _IMAGES_A_TASK])))
+                pending.append(pool.submit(attempt_all, self.names[start : start + _IMAGES_A_TASK]))
                 if len(pending) > 4 * workers:
                     yield from pending.popleft().result()
             for task in pending:

@@ -45,7 +45,9 @@ def of_builder(builder: Any, split: str, labelled: bool) -> Listing:
         numbers = [int(record[label]) for record in records]
         require(min(numbers) >= 0, f"{origin} has images without labels. Name a labelled split: NAME@SPLIT.")
         labels = [features[label].int2str(number) for number in numbers]
-    version = f"{builder.data_path} {(builder.data_path / 'dataset_info.json').stat().mtime} {builder.info.dataset_size}"
+    version = (
+        f"{builder.data_path} {(builder.data_path / 'dataset_info.json').stat().mtime} {builder.info.dataset_size}"
+    )
     return Listing(origin, [f"{origin}#{index}" for index in range(len(records))], labels, fetch, version)
 
 

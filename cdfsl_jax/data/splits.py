@@ -35,6 +35,7 @@ def summary(images: ImageSet) -> dict:
         "images": len(images),
         "classes": len(images.classes),
         "fingerprint": images.fingerprint,
+        "layout": images.layout,
         "broken": list(images.broken),
     }
 
@@ -56,7 +57,9 @@ def _without(images: ImageSet, name: str, held: ImageSet, held_name: str) -> Ima
     if not leaked.any():
         return images
     original = dict(zip(held.digests[leaked], held.names[leaked], strict=True))
-    pairs = [f"{original[key]} = {copy}" for key, copy in zip(images.digests[copies], images.names[copies], strict=True)]
+    pairs = [
+        f"{original[key]} = {copy}" for key, copy in zip(images.digests[copies], images.names[copies], strict=True)
+    ]
     require(
         leaked.sum() <= max(_STRAY_IMAGES, _STRAY_SHARE * len(held)) and not copies.all(),
         f"{leaked.sum():,} of the {len(held):,} {held_name} images in {held.origin} are also among the {name} images "

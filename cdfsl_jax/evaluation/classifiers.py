@@ -19,19 +19,21 @@ from cdfsl_jax.models.ops import Maps, unit
 ADAPTED = "adapted-"  # before a name: that classifier on the features adapted to the pool
 ATTENTION, STYLEMIX = "attention", "stylemix"
 
-static = partial(struct.field, pytree_node=False)
-
 
 def _unchanged(features: Any) -> Any:
     return features
 
 
 class OnFeatures(struct.PyTreeNode):
-    fit: Callable[[Any, Targets], Any] = static()
-    score: Callable[[Any, Any], Logits] = static()
-    prepare: Callable[[Any], Any] = static(default=unit)  # applied once to each image's features
-    transductive: bool = static(default=False)
-    costly: bool = static(default=False)  # too slow to refit for each image of a large support set
+    fit: Callable[[Any, Targets], Any] = struct.field(pytree_node=False)
+    score: Callable[[Any, Any], Logits] = struct.field(pytree_node=False)
+    prepare: Callable[[Any], Any] = struct.field(
+        pytree_node=False, default=unit
+    )  # applied once to each image's features
+    transductive: bool = struct.field(pytree_node=False, default=False)
+    costly: bool = struct.field(
+        pytree_node=False, default=False
+    )  # too slow to refit for each image of a large support set
 
     def logits(self, fitted: Any, queries: Any, key: Array) -> Logits:
         return self.score(fitted, queries)
@@ -40,9 +42,9 @@ class OnFeatures(struct.PyTreeNode):
 class OnMaps(struct.PyTreeNode):
     """Finishes the encoder's pass within the task, from the maps after `block`."""
 
-    model: ModelSpec = static()
+    model: ModelSpec = struct.field(pytree_node=False)
     variables: Variables
-    block: int = static()
+    block: int = struct.field(pytree_node=False)
 
     prepare = staticmethod(_unchanged)
     costly = True
@@ -55,7 +57,7 @@ class OnMaps(struct.PyTreeNode):
 
 class AttentionHead(OnMaps):
     layers: dict[str, attention.Layer]
-    shot: int = static()  # of the largest class
+    shot: int = struct.field(pytree_node=False)  # of the largest class
 
     transductive = False
 
@@ -63,7 +65,7 @@ class AttentionHead(OnMaps):
         present, slots = jax.lax.top_k(targets.T, self.shot)
         return jax.tree.map(lambda x: x[slots.ravel()], support), present > 0
 
-    def logits(self, fitted: tuple[Activation, attention.Mask], queries: Activation, key: Array) -> Logits:
+    def logits(self, fitted: Any, queries: Activation, key: Array) -> Logits:
         support, mask = fitted
         last = self.finish(support, queries, partial(attention.after_block, self.layers, mask))
         return -attention.distances(self.layers, self.model, mask, last)
@@ -72,20 +74,26 @@ class AttentionHead(OnMaps):
 class MixedAtTestTime(OnMaps):
     """The centroid classifier after StyleMix among the task's images: the thesis's table 4."""
 
-    blocks: tuple[int, ...] = static()
-    alpha: float = static()
-    p: float = static()
+    blocks: tuple[int, ...] = struct.field(pytree_node=False)
+    alpha: float = struct.field(pytree_node=False)
+    p: float = struct.field(pytree_node=False)
 
     fit = staticmethod(inductive.memorise)
     transductive = True  # queries exchange styles
 
-    def logits(self, fitted: tuple[Activation, Targets], queries: Activation, key: Array) -> Logits:
+    def logits(self, fitted: Any, queries: Activation, key: Array) -> Logits:
         def mix(block: int, maps: Maps) -> Maps:
-            return style.stylemix(jax.random.fold_in(key, block), maps, self.alpha, self.p) if block in self.blocks else maps
+            return (
+                style.stylemix(jax.random.fold_in(key, block), maps, self.alpha, self.p)
+                if block in self.blocks
+                else maps
+            )
 
         support, targets = fitted
         features = backbones.pool(self.model, self.finish(support, queries, mix))
-        return inductive.centroid_logits(inductive.prototypes(features[: len(targets)], targets), features[len(targets) :])
+        return inductive.centroid_logits(
+            inductive.prototypes(features[: len(targets)], targets), features[len(targets) :]
+        )
 
 
 Classifier = OnFeatures | AttentionHead | MixedAtTestTime

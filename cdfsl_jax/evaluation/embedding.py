@@ -88,7 +88,9 @@ def _run(readout: Pooled, batches: Iterable[tuple[Array, int]]) -> Iterator[Any]
 def embed(readout: Pooled, images: ImageSet) -> Any:
     size = batch_size(readout.model)
     parts = np.split(np.arange(len(images)), range(size, len(images), size))
-    batches = ((parallel.load_rows(images.take, np.resize(part, size), images.image_shape), len(part)) for part in parts)
+    batches = (
+        (parallel.load_rows(images.take, np.resize(part, size), images.image_shape), len(part)) for part in parts
+    )
     return join(console.progress_bar(f"embedding {images.origin}", len(parts), "batch", over=_run(readout, batches)))
 
 

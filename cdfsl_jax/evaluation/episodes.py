@@ -1,4 +1,4 @@
-"""Drawing few-shot episodes and solving thousands at once. An episode depends on the seed, its number and the labels."""
+"""Drawing episodes and solving thousands at once. An episode depends on the seed, its number and the labels."""
 
 import dataclasses
 import functools
@@ -52,7 +52,9 @@ class Members(NamedTuple):
     @classmethod
     def of(cls, labels: Int[np.ndarray, "n"], offset: int = 0) -> "Members":
         sizes = np.bincount(labels)
-        return cls(*(x.astype(np.int32) for x in (np.argsort(labels, kind="stable") + offset, sizes.cumsum() - sizes, sizes)))
+        return cls(
+            *(x.astype(np.int32) for x in (np.argsort(labels, kind="stable") + offset, sizes.cumsum() - sizes, sizes))
+        )
 
 
 class Episode(NamedTuple):
@@ -74,9 +76,12 @@ def require_enough(origin: str, sizes: Mapping[str, int], way: int, shot: int, q
     short = sorted((size, name) for name, size in sizes.items() if size < shot + query)
     if short:
         fits = short[0][0] - shot
-        advice = f"{query_option}={fits} would fit." if shot and query and fits > 0 else "Add images, or ask for fewer."
+        advice = f"{query_option}={fits} would fit." if query and fits > 0 else "Add images, or ask for fewer."
         lines = abridged([f"class {name!r} has {size}" for size, name in short])
-        require(False, f"{shot} support + {query} query images need {shot + query} a class, but in {origin}:{lines}\n{advice}")
+        require(
+            False,
+            f"{shot} support + {query} query images need {shot + query} a class, but in {origin}:{lines}\n{advice}",
+        )
 
 
 def _choose(key: Array, sizes: Int[Array, "sets"], count: int) -> Int[Array, "sets count"]:
@@ -115,7 +120,9 @@ def _solve(classifier: Classifier, items: Any, members: tuple, seed: int, first:
     def solve(number: Array) -> tuple[Array, Array, Array]:
         key = episode_key(seed, number)
         classes, *rows = draw(key, task, *members)
-        support, queries = (jax.tree.map(lambda x, part=part: x.at[part.ravel()].get(mode="promise_in_bounds"), items) for part in rows)
+        support, queries = (
+            jax.tree.map(lambda x, part=part: x.at[part.ravel()].get(mode="promise_in_bounds"), items) for part in rows
+        )
         guesses = classifier.logits(classifier.fit(support, targets), queries, jax.random.fold_in(key, 3)).argmax(-1)
         return jnp.sum(guesses == jnp.repeat(jnp.arange(task.way), task.query)), rows[1].ravel(), classes[guesses]
 
@@ -125,7 +132,7 @@ def _solve(classifier: Classifier, items: Any, members: tuple, seed: int, first:
 
 
 def run(classifier: Classifier, items: Any, labels: np.ndarray, task: Task, first_query: int | None = None) -> Scores:
-    """Solves the task's episodes in chunks of bounded memory. With `first_query`, rows from there on are the queries."""
+    """Solves the episodes in chunks of bounded memory. With `first_query`, rows from there on are the queries."""
     members = [Members.of(labels[:first_query])]
     if first_query is not None:
         members.append(Members.of(labels[first_query:], first_query))
@@ -141,7 +148,9 @@ def run(classifier: Classifier, items: Any, labels: np.ndarray, task: Task, firs
             details.append(detail)
         jax.block_until_ready(correct[-2:-1])
     kept = min(task.episodes, -(-_KEPT_PREDICTIONS // (task.way * task.query)))
-    return Scores(np.concatenate(correct)[: task.episodes], *(np.concatenate(part)[:kept] for part in zip(*details, strict=True)))
+    return Scores(
+        np.concatenate(correct)[: task.episodes], *(np.concatenate(part)[:kept] for part in zip(*details, strict=True))
+    )
 
 
 def _chunk(classifier: Classifier, items: Any, task: Task) -> int:

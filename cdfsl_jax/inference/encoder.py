@@ -27,7 +27,11 @@ class Encoder:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # the config that trained it
 
     def __repr__(self) -> str:
-        return f"Encoder({self.model.backbone}, {self.model.image_size} px, {self.protocol.classifiers[0]})"
+        return f"Encoder({self.model.backbone}, {self.model.image_size} px, {self.own_classifier})"
+
+    @property
+    def own_classifier(self) -> str:
+        return self.protocol.classifiers[0]
 
     @property
     def framing(self) -> Framing:
@@ -42,6 +46,11 @@ class Encoder:
         if isinstance(on_maps := self.classifier(classifier, shot=1), classifiers.OnMaps):
             return embedding.AfterBlock(self.model, self.variables, on_maps.block)
         return embedding.Pooled(self.model, self.variables)
+
+    def feature_readout(self, classifier: str) -> embedding.Pooled:
+        """The same, but one vector an image even where the classifier reads whole maps."""
+        readout = self.readout(classifier)
+        return embedding.Pooled(self.model, self.variables) if isinstance(readout, embedding.AfterBlock) else readout
 
     def classifier(self, name: str, shot: int) -> classifiers.Classifier:
         """`shot` is the size of the largest class in the support."""

@@ -50,7 +50,10 @@ def init(key: Array, model: ModelSpec, blocks: Sequence[int], variants: Sequence
 
 
 def self_attention(
-    layer: Layer, maps: Float[Array, "maps height width channels"], present: Bool[Array, "maps"], rows: int | None = None
+    layer: Layer,
+    maps: Float[Array, "maps height width channels"],
+    present: Bool[Array, "maps"],
+    rows: int | None = None,
 ) -> Float[Array, "rows height width channels"]:
     """softmax(Q K' / sqrt(d)) V over all positions of all present maps: the residual update of the first `rows`."""
     positions = maps.shape[1] * maps.shape[2]

@@ -21,7 +21,7 @@ Features = Float[Array, "batch dim"]
 Hook = Callable[[int, Maps], Maps]  # given a block's number and its output, what goes on in its place
 
 BLOCKS = (1, 2, 3, 4)
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Activation(NamedTuple):
@@ -109,7 +109,7 @@ class Backbone(nn.Module):
         outputs = []
         for number in blocks:
             if number == 1:
-                x = Activation(((x.maps - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)).astype(self.spec.dtype))
+                x = Activation(((x.maps - jnp.array(IMAGENET_MEAN)) / jnp.array(IMAGENET_STD)).astype(self.spec.dtype))
             width = max(1, round(self.spec.architecture.widths[number - 1] * self.spec.width))
             block = self.spec.architecture.block(number)(width, name=f"block{number}")
             maps, token = block(*x) if isinstance(block, dinov2.TransformerBlock) else (block(x.maps), None)

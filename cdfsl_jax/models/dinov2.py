@@ -61,7 +61,9 @@ class TransformerBlock(nn.Module):
         maps = nn.Dense(self.width, dtype=images.dtype, name="patches")(patches.reshape(batch, grid, grid, -1))
         positions = self.param("positions", init, (1 + _TRAINED_GRID**2, self.width))
         weights = _bicubic(_TRAINED_GRID, grid)
-        spatial = jnp.einsum("yh,xw,hwc->yxc", weights, weights, positions[1:].reshape(_TRAINED_GRID, _TRAINED_GRID, -1))
+        spatial = jnp.einsum(
+            "yh,xw,hwc->yxc", weights, weights, positions[1:].reshape(_TRAINED_GRID, _TRAINED_GRID, -1)
+        )
         token = self.param("class_token", init, (self.width,)) + positions[0]
         return maps + spatial.astype(maps.dtype), jnp.tile(token.astype(maps.dtype), (batch, 1))
 

@@ -16,7 +16,9 @@ _GRADIENT_SHARES = 4
 
 
 def _convolve(x: Maps, kernel: Kernel, stride: int, padding: tuple[int, int]) -> Maps:
-    return lax.conv_general_dilated(x, kernel, (stride,) * 2, (padding,) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return lax.conv_general_dilated(
+        x, kernel, (stride,) * 2, (padding,) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 def conv(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
@@ -65,7 +67,8 @@ def _conv_backward(stride: int, padding: tuple[int, int], saved: tuple[Maps, Ker
     (dx,) = jax.linear_transpose(lambda x: plain(x, kernel), x)(dy)
     shares = 1 if jax.device_count() > 1 else min(_GRADIENT_SHARES, len(x))
     pairs = zip(jnp.array_split(x, shares), jnp.array_split(dy, shares), strict=True)
-    return dx, sum(jax.linear_transpose(functools.partial(plain, part), kernel)(grad)[0] for part, grad in pairs)
+    parts = (jax.linear_transpose(functools.partial(plain, part), kernel)(grad)[0] for part, grad in pairs)
+    return dx, functools.reduce(jnp.add, parts)
 
 
 _conv_for_cpu.defvjp(lambda x, kernel, *layout: (_convolve(x, kernel, *layout), (x, kernel)), _conv_backward)

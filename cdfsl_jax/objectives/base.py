@@ -37,7 +37,7 @@ class View:
 
 class Batch(NamedTuple):
     images: Images
-    index: Int[Array, "batch"]  # positions in the split
+    rows: Int[Array, "batch"]  # positions in the split
     labels: Int[Array, "batch"]
     turns: Int[Array, "batch"]
 

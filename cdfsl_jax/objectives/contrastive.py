@@ -29,10 +29,14 @@ def group_logits(
     return jnp.where(sizes > 0, features @ centroids.T / temperature, -jnp.inf)
 
 
-def remember(memory: Memory, slots: Int[Array, "batch"], features: Float[Array, "batch dim"], momentum: float) -> Memory:
+def remember(
+    memory: Memory, slots: Int[Array, "batch"], features: Float[Array, "batch dim"], momentum: float
+) -> Memory:
     """v <- unit(m v + (1 - m) f). Features of one slot are averaged, so their order does not matter."""
     same = (slots[:, None] == slots).astype(features.dtype)
-    return memory.at[slots].set(unit(momentum * memory[slots] + (1 - momentum) * same @ features / same.sum(1)[:, None]))
+    return memory.at[slots].set(
+        unit(momentum * memory[slots] + (1 - momentum) * same @ features / same.sum(1)[:, None])
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Contrastive(Objective):
         classes = len(buffer["memory"]) - len(buffer["clusters"])
         groups = jnp.concatenate([jnp.arange(classes), classes + buffer["clusters"]])
         *source, pool = (step.batches[view] for view in views)
-        slots = jnp.concatenate([*(batch.labels for batch in source), classes + pool.index])
+        slots = jnp.concatenate([*(batch.labels for batch in source), classes + pool.rows])
         features = unit(jnp.concatenate([step.features[view] for view in views]))
         outcome = classification(group_logits(features, buffer["memory"], groups, self.temperature), groups[slots])
         return outcome._replace(buffer={**buffer, "memory": remember(buffer["memory"], slots, features, self.momentum)})

@@ -25,7 +25,9 @@ def networks(model: ModelSpec, decoder: Tree, encoder: Tree) -> tuple[stylizers.
             partial(stylizers.decode_vgg, decoder),
         )
     depth = len(encoder["params"])
-    return partial(stylizers.encode_own, model, encoder, depth), partial(stylizers.decode_own, decoder, model.image_size)
+    return partial(stylizers.encode_own, model, encoder, depth), partial(
+        stylizers.decode_own, decoder, model.image_size
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Decoder(Objective):
             "style": stylizers.style_loss(levels, style_levels),
             "pixels": jnp.mean((jnp.stack(copies) - jnp.stack([content, styles])) ** 2),
         }
-        return Outcome(terms["content"] + self.style_weight * terms["style"] + self.pixel_weight * terms["pixels"], terms)
+        return Outcome(
+            terms["content"] + self.style_weight * terms["style"] + self.pixel_weight * terms["pixels"], terms
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,7 +50,9 @@ class Checkpoints:
         tree, header = snapshot.as_tree_and_header()
         arrays = tensor_file.flatten(tree)
         header |= {"format": _FORMAT, "checksum": files.checksum(arrays)}
-        items = ocp.args.Composite(state=ocp.args.PyTreeSave(tensor_file.unflatten(arrays)), header=ocp.args.JsonSave(header))
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(tensor_file.unflatten(arrays)), header=ocp.args.JsonSave(header)
+        )
         try:
             self._orbax.save(self._folder / str(number), args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
@@ -74,7 +76,9 @@ class Checkpoints:
                 return snapshot
             console.say(f"Passing over the damaged checkpoint {self._folder / str(number)}.")
         if numbers:
-            raise UserError(f"Every checkpoint is damaged. Restore {self._folder}, or delete it to train from the start.")
+            raise UserError(
+                f"Every checkpoint is damaged. Restore {self._folder}, or delete it to train from the start."
+            )
         return None
 
     def _numbers(self) -> list[int]:
@@ -83,7 +87,9 @@ class Checkpoints:
 
     def _restore(self, path: epath.Path) -> Snapshot | None:
         try:
-            found = self._orbax.restore(path, ocp.args.Composite(state=ocp.args.PyTreeRestore(), header=ocp.args.JsonRestore()))
+            found = self._orbax.restore(
+                path, ocp.args.Composite(state=ocp.args.PyTreeRestore(), header=ocp.args.JsonRestore())
+            )
             tree, header = jax.tree.map(np.asarray, found["state"]), found["header"]
             version, intact = header["format"], header["checksum"] == files.checksum(tensor_file.flatten(tree))
         except Exception:  # damage surfaces as many kinds, from Orbax, TensorStore and JSON

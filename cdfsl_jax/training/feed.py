@@ -37,7 +37,10 @@ def steps(
     stage = schedule.stages[stage_number]
     labels = {name: images.labels for name, images in data.items()} | dict(pseudo_labels)
     draws = [
-        (sampler.split, sampler.bind(labels[sampler.split], (schedule.seed, stage_number, zlib.crc32(repr(sampler).encode()))))
+        (
+            sampler.split,
+            sampler.bind(labels[sampler.split], (schedule.seed, stage_number, zlib.crc32(repr(sampler).encode()))),
+        )
         for sampler in stage.samplers
     ]
 
@@ -47,7 +50,10 @@ def steps(
         return Drawn(index.astype(np.int32), images.labels[index], pixels)
 
     def inputs(step: int) -> Inputs:
-        seed, progress = np.array([schedule.seed, stage_number, step], np.uint32), np.float32((step + 0.5) / stage.steps)
+        seed, progress = (
+            np.array([schedule.seed, stage_number, step], np.uint32),
+            np.float32((step + 0.5) / stage.steps),
+        )
         return Inputs(seed, progress, tuple(drawn(split, draw(step)) for split, draw in draws))
 
     return iter(grain.MapDataset.range(span.start, span.stop).map(inputs).to_iter_dataset(_PREFETCH))

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 from etils import epath
 
-from cdfsl_jax import files
+from cdfsl_jax import files, workdir
 
-METRICS_FILE = "metrics.jsonl"
 _SECONDS_BETWEEN_WRITES = 5
 
 
@@ -43,7 +42,7 @@ class Journal:
     def write(self) -> None:
         self._written = time.monotonic()
         if jax.process_index() == 0:
-            files.write(self._folder / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in self.lines))
+            files.write(self._folder / workdir.METRICS, "".join(json.dumps(line) + "\n" for line in self.lines))
             files.write(self._folder / "tensorboard" / "events.out.tfevents.0.cdfsl", bytes(self._events))
 
     def _append(self, line: dict[str, Any]) -> None:

@@ -127,7 +127,9 @@ class _StageRun:
     def _refresh(self, objective: Objective) -> None:
         self._read_metrics(leave=0)
         readout, began = embedding.Pooled(self.schedule.model, self.state.encoder), time.monotonic()
-        host = Host(lambda split: embedding.embed(readout, self.data[split]), {n: s.labels for n, s in self.data.items()})
+        host = Host(
+            lambda split: embedding.embed(readout, self.data[split]), {n: s.labels for n, s in self.data.items()}
+        )
         buffer, figures = objective.refresh(parallel.to_host(self.state.buffers[objective.name]), host)
         buffers = {**self.state.buffers, objective.name: parallel.replicate(parallel.from_first_host(buffer))}
         self.state = self.state._replace(buffers=buffers)
@@ -159,9 +161,13 @@ class _StageRun:
         began, state = time.monotonic(), parallel.to_host(self.state)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
             raise self._diverged("weights", self.step)
-        self.saved = Snapshot(state, self.number, self.step, began - self.began, tuple(self.journal.lines), jax.device_count())
+        self.saved = Snapshot(
+            state, self.number, self.step, began - self.began, tuple(self.journal.lines), jax.device_count()
+        )
         if self.step == self.stage.steps:
-            self.saved = dataclasses.replace(self.saved, state=state._replace(optimizer=[]), stage=self.number + 1, step=0)
+            self.saved = dataclasses.replace(
+                self.saved, state=state._replace(optimizer=[]), stage=self.number + 1, step=0
+            )
         self.checkpoints.save(sum(stage.steps for stage in self.schedule.stages[: self.number]) + self.step, self.saved)
         self.journal.write()
         self.save_at = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVE_SHARE)

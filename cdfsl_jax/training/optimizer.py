@@ -55,7 +55,9 @@ class Optimizer:
             muon_weight_dimension_numbers=_muon_matrices,
         )
 
-    def update(self, weights: Tree, gradients: Tree, state: optax.OptState, progress: Scalar) -> tuple[Tree, optax.OptState]:
+    def update(
+        self, weights: Tree, gradients: Tree, state: optax.OptState, progress: Scalar
+    ) -> tuple[Tree, optax.OptState]:
         updates, state = self.direction().update(gradients, state, weights)
         rates = {"encoder": self.rate(progress), "heads": self.head_rate * self.rate(progress)}
         return {part: optax.tree.add_scale(weights[part], rates[part], updates[part]) for part in weights}, state

@@ -33,7 +33,7 @@ class State(NamedTuple):
 class Drawn(NamedTuple):
     """What one sampler drew."""
 
-    index: Int[np.ndarray, "batch"]
+    rows: Int[np.ndarray, "batch"]
     labels: Int[np.ndarray, "batch"]
     pixels: UInt8[Array, "padded stored stored 3"] | None  # None when the split is resident
 
@@ -72,7 +72,9 @@ def train_step(
 ) -> tuple[State, dict[str, Scalar]]:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(inputs.seed[0]), inputs.seed[1]), inputs.seed[2])
     batches = _batches(schedule, stage, resident, inputs.drawn, key)
-    step = Step(schedule.model, state.encoder, state.heads, state.buffers, key, jnp.asarray(inputs.progress), batches, {}, {})
+    step = Step(
+        schedule.model, state.encoder, state.heads, state.buffers, key, jnp.asarray(inputs.progress), batches, {}, {}
+    )
     for objective in stage.objectives:
         step = step._replace(batches={**step.batches, **objective.edit(_own(step, objective))})
     weights = trainable(stage, state)
@@ -87,7 +89,9 @@ def _own(step: Step, objective: Objective) -> Step:
     return step._replace(key=key_for(step.key, objective.name))
 
 
-def _batches(schedule: Schedule, stage: Stage, resident: Resident, drawn: Sequence[Drawn], key: Array) -> dict[View, Batch]:
+def _batches(
+    schedule: Schedule, stage: Stage, resident: Resident, drawn: Sequence[Drawn], key: Array
+) -> dict[View, Batch]:
     model, augmented, batches = schedule.model, {}, {}
     for view in stage.views:
         index, labels, pixels = drawn[stage.samplers.index(view.sampler)]
@@ -96,8 +100,12 @@ def _batches(schedule: Schedule, stage: Stage, resident: Resident, drawn: Sequen
             rows = resident[view.sampler.split][parallel.split_rows(index)] if pixels is None else pixels[: len(index)]
             stored = parallel.split_rows(rows.reshape(len(index), model.stored_size, model.stored_size, 3))
             settings = schedule.augmentations[view.augmentation]
-            augmented[upright] = augment.augment(key_for(key, *upright), stored, model.image_size, settings, model.dtype)
-        turns = jax.random.randint(key_for(key, *upright, "turns"), index.shape, 0, 4) if view.turns is None else view.turns
+            augmented[upright] = augment.augment(
+                key_for(key, *upright), stored, model.image_size, settings, model.dtype
+            )
+        turns = (
+            jax.random.randint(key_for(key, *upright, "turns"), index.shape, 0, 4) if view.turns is None else view.turns
+        )
         images = augment.rotate(augmented[upright], turns)
         batches[view] = Batch(images, jnp.asarray(index), jnp.asarray(labels), jnp.broadcast_to(turns, index.shape))
     return batches
@@ -110,11 +118,14 @@ def _total_loss(stage: Stage, step: Step, weights: Tree) -> tuple[Scalar, tuple[
         outputs, encoder = _encode(stage, step, views)
         features = {view: backbones.pool(step.model, output) for view, output in outputs.items()}
         step = step._replace(outputs={**step.outputs, **outputs}, features={**step.features, **features})
-    total, buffers, metrics = jnp.zeros(()), dict(step.buffers), {}
+    total, buffers = jnp.zeros(()), dict(step.buffers)
+    metrics: dict[str, Scalar] = {}
     for objective in stage.objectives:
         outcome = objective.loss(_own(step, objective))
         total += objective.weight * outcome.loss
-        metrics |= {f"{objective.name}/{name}": value for name, value in {"loss": outcome.loss, **outcome.metrics}.items()}
+        metrics |= {
+            f"{objective.name}/{name}": value for name, value in {"loss": outcome.loss, **outcome.metrics}.items()
+        }
         if outcome.buffer is not None:
             buffers[objective.name] = outcome.buffer
     return total, (encoder, buffers, {"loss": total, **metrics})

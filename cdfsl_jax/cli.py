@@ -1,0 +1,112 @@
+"""The `cdfsl` command's arguments, and turning errors into messages."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from cdfsl_jax.errors import UserError, require, require_known
+
+_RUN_HELP = "a work directory, an exported file, or a pretrained model such as facebook/dinov2-small"
+_CLASSIFIER_HELP = (
+    "centroid, cosine, matching, ridge or logistic; or the transductive bdcspn, laplacianshot, tim or ptmap. "
+    "With adapted- before it, on the features adapted to the run's pool. Default: the run's own"
+)
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser("cdfsl", description="Cross-domain few-shot image classification.")
+    parser.add_argument("--version", action="version", version=metadata.version("cdfsl-jax"))
+    subparsers = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    train = command("train", "Train an encoder, or resume. Set any config key with --config.KEY=VALUE.")
+    train.add_argument("name", nargs="?", metavar="CONFIG", help="a name or file, with presets: ssl:folders,small")
+    train.add_argument("--config", help="the same, as an option")
+    train.add_argument("--workdir", help="a folder or bucket path. Default: under runs/, named from the config")
+    train.add_argument("--stage-cache", metavar="DIR", help="share finished stages with other runs through DIR")
+    train.add_argument("--print-config", action="store_true", help="list the config's keys and values, and stop")
+
+    evaluate = command("eval", "Measure few-shot accuracy over many episodes.")
+    evaluate.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
+    evaluate.add_argument("--features", metavar="FILE.npz", help="arrays `features` and `labels`, in place of RUN")
+    evaluate.add_argument("--test", metavar="DIR", help="labelled images. Default: the run's test set")
+    evaluate.add_argument("--support", metavar="DIR", help="draw the support from here, and only queries from --test")
+    evaluate.add_argument("--classifier", action="append", help=f"{_CLASSIFIER_HELP}. May be repeated")
+    evaluate.add_argument("--shot", type=int, action="append", help="may be repeated. Default: the run's, or 1 and 5")
+    for name, default in (("way", 5), ("query", 15), ("episodes", 10_000), ("seed", 0)):
+        evaluate.add_argument(f"--{name}", type=int, help=f"default: the run's, or {default}")
+    evaluate.add_argument("--json", action="store_true", help="print the form of results.json")
+
+    for shared in (train, evaluate):
+        hosts = shared.add_argument_group("several hosts")
+        hosts.add_argument("--distributed", action="store_true", help="join the other hosts of a TPU pod or Slurm job")
+        hosts.add_argument("--coordinator", metavar="ADDRESS:PORT", help="or give the first host's address,")
+        hosts.add_argument("--hosts", type=int, help="the number of hosts,")
+        hosts.add_argument("--host-id", type=int, help="and this host's number, from 0")
+
+    embed = command("embed", "Write the features of a folder's images.")
+    predict = command("predict", "Label images from a few examples of each class.")
+    export = command("export", "Write a run as one safetensors file.")
+    for shared in (embed, predict, export):
+        shared.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    embed.add_argument("folder", metavar="DIR")
+    embed.add_argument("--out", required=True, metavar="FILE.npz")
+    embed.add_argument("--classifier", help="write the features that this classifier reads. Default: the run's own")
+    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR")
+    predict.add_argument("--support", required=True, metavar="DIR", help="examples, as DIR/class/image")
+    predict.add_argument("--classifier", help=_CLASSIFIER_HELP)
+    predict.add_argument("--reject", action="store_true", help='answer "none of these" far from every class')
+    predict.add_argument("--json", action="store_true", help="print JSON, with the labels exactly as they are")
+    export.add_argument("--out", required=True, metavar="FILE.safetensors")
+
+    report = command("report", "Compare runs in a page or a table.")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("--out", required=True, metavar="FILE", help="ending in .html, .md, .csv or .tex")
+    return parser, dict(subparsers.choices)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _parser()
+    if not arguments or arguments[0].startswith("-"):
+        return parser.parse_args(arguments or ["--help"])
+    name, remaining, others, overrides = arguments[0], iter(arguments[1:]), [], {}
+    require_known("command", name, commands)
+    for argument in remaining:
+        if name == "train" and argument.startswith("--config."):
+            key, equals, value = argument.removeprefix("--config.").partition("=")
+            overrides[key] = value if equals else next(remaining, "--")
+            require(equals or not overrides[key].startswith("--"), f"{argument} needs a value: {argument}=VALUE.")
+        else:
+            others.append(argument)
+    options, unknown = commands[name].parse_known_intermixed_args(others)
+    for argument in unknown:
+        require(argument.startswith("-"), f"Unexpected argument {argument!r}. See `cdfsl {name} --help`.")
+        require(
+            name != "train" or "." not in argument.partition("=")[0], f"Config keys start with --config.: {argument}"
+        )
+        require_known("option", argument.partition("=")[0], commands[name]._option_string_actions)
+    return argparse.Namespace(**vars(options), command=name, overrides=overrides)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # file names come out as the bytes that they are
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    try:
+        options = _parse(sys.argv[1:] if arguments is None else arguments)
+        from cdfsl_jax import commands  # after parsing, so that --help and typos are answered at once
+
+        return commands.run(options)
+    except BrokenPipeError:  # as in `cdfsl predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (UserError, OSError, MemoryError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "Stopped.", file=sys.stderr)
+        return getattr(interruption, "exit_code", 130)

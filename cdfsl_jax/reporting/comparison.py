@@ -1,0 +1,106 @@
+"""The tables that compare runs."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cdfsl_jax import files
+from cdfsl_jax.evaluation import statistics
+from cdfsl_jax.inference.runs import Record
+from cdfsl_jax.reporting.tables import Table, classifier_label, task_label
+
+
+def accuracies(records: Sequence[Record]) -> Table:
+    rows = [
+        (record.name, classifier_label(r), task_label(r), r["episodes"], r["accuracy"], r["ci95"])
+        for record in records
+        for r in record.results["results"]
+    ]
+    return Table("Test accuracy", ("run", "classifier", "task", "episodes", "accuracy, %", "95% interval, ±"), rows)
+
+
+def _by_episodes(record: Record) -> Iterator[tuple[tuple, dict[str, Any], np.ndarray]]:
+    """Each result, with what decides its episodes, and its accuracy on each of them."""
+    for result, correct in zip(record.results["results"], record.details.get("correct", ()), strict=True):
+        episodes = (
+            record.results["data"]["test"]["layout"],
+            record.results["seed"],
+            *(result[k] for k in ("way", "shot", "query")),
+        )
+        yield episodes, result, statistics.percentages(correct, result["way"], result["query"])
+
+
+def paired_differences(records: Sequence[Record]) -> Table:
+    """Each result against the first run that met the same episodes, read by the same classifier if it has it."""
+    met: dict[tuple, list] = collections.defaultdict(list)
+    rows = []
+    for record in records:
+        for episodes, result, accuracy in _by_episodes(record):
+            first = [entry for entry in met[episodes] if entry[0] is met[episodes][0][0] is not record]
+            if first:
+                other, base, base_accuracy = min(
+                    first, key=lambda entry: entry[1]["classifier"] != result["classifier"]
+                )
+                shared = min(len(accuracy), len(base_accuracy))
+                difference = statistics.mean_and_interval(accuracy[:shared] - base_accuracy[:shared])
+                against = f"{other.name}, {classifier_label(base)}"
+                rows.append((record.name, classifier_label(result), against, task_label(result), *difference))
+            met[episodes].append((record, result, accuracy))
+    return Table(
+        "Paired differences on the same episodes",
+        ("run", "classifier", "minus", "task", "points", "95% interval, ±"),
+        rows,
+    )
+
+
+def seed_spread(records: Sequence[Record]) -> Table:
+    groups: dict[str, dict[int, Record]] = collections.defaultdict(dict)
+    for record in records:
+        groups[files.digest(record.results["config"] | {"seed": None})][record.results["seed"]] = record
+    rows = []
+    for group in (list(by_seed.values()) for by_seed in groups.values() if len(by_seed) > 1):
+        for same in zip(*(record.results["results"] for record in group), strict=True):
+            values, names = np.array([result["accuracy"] for result in same]), ", ".join(r.name for r in group)
+            spread = values.mean(), values.std(ddof=1), values.min(), values.max()
+            rows.append((names, classifier_label(same[0]), task_label(same[0]), *map(float, spread)))
+    return Table(
+        "Spread over seeds", ("runs", "classifier", "task", "mean, %", "standard deviation", "lowest", "highest"), rows
+    )
+
+
+def provenance(records: Sequence[Record]) -> Table:
+    def row(record: Record) -> tuple:
+        results, config = record.results, record.results["config"]
+        encoder = config["model"]["pretrained"] or "{backbone} x {width}, {image_size} px".format(**config["model"])
+        method = config["name"] + (f" (stylizer: {results['stylizer']})" if results["stylizer"] else "")
+        hardware = f"{results['devices']} x {results['hardware']['device']}"
+        return (
+            record.name,
+            method,
+            encoder,
+            results["seed"],
+            results["images_encoded"],
+            hardware,
+            round(results["time"]["training_seconds"]),
+        )
+
+    header = ("run", "method", "encoder", "seed", "images encoded", "hardware", "training, s")
+    return Table("Runs", header, [row(record) for record in records])
+
+
+def per_class(record: Record) -> Table:
+    confusion = record.details["confusion"]
+    asked = confusion.sum(1)
+    rows = [
+        (str(name), float(100 * confusion[label, label] / asked[label]), int(asked[label]))
+        for label, name in enumerate(record.details["classes"])
+        if asked[label]
+    ]
+    return Table("Accuracy by class", ("class", "accuracy, %", "queries"), rows)
+
+
+def summary(records: Sequence[Record]) -> list[Table]:
+    found = accuracies(records), paired_differences(records), seed_spread(records), provenance(records)
+    return [table for table in found if table.rows]
