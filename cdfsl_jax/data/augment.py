@@ -20,12 +20,15 @@ _LUMA = (0.299, 0.587, 0.114)
 class Augmentation:
     min_area: float = 0.35  # a crop keeps between this share of the image and all of it
     aspect: float = 4 / 3  # the crop's sides differ by up to this ratio
-    flip: float = 0.5  # this and the last three are probabilities
+    tilt: float = 0.0  # the largest turn and shear, in right angles
     jitter: float = 0.4  # brightness, contrast and saturation change by up to this share
     hue: float = 0.0  # the largest shift, in turns of the colour wheel
+    # Probabilities:
+    flip: float = 0.5
     grey: float = 0.0
     blur: float = 0.0
     invert: float = 0.0
+    outline: float = 0.0  # keep only the edges, dark on white
 
     def __post_init__(self) -> None:
         require_positive(min_area=self.min_area)
@@ -35,7 +38,14 @@ class Augmentation:
 
 def augment(key: Array, pixels: Pixels, size: int, settings: Augmentation, dtype: DTypeLike = jnp.float32) -> Images:
     geometry, colour = jax.random.uniform(key, (2, 6, len(pixels)))
-    return _recolour(_crop(pixels, size, settings, geometry, dtype), settings, colour)
+    *angles, outline = jax.random.uniform(jax.random.fold_in(key, 1), (3, len(pixels)))
+    images = _crop(pixels, size, settings, geometry, dtype)
+    if settings.tilt:
+        for axis, draw in enumerate(angles, 1):
+            images = _shear(images, axis, jnp.tan(jnp.pi / 2 * settings.tilt * (2 * draw - 1)))
+    if settings.outline:
+        images = jnp.where((outline < settings.outline)[:, None, None, None], _outline(images), images)
+    return _recolour(images, settings, colour)
 
 
 def plain(pixels: Pixels, size: int) -> Images:
@@ -77,6 +87,25 @@ def resampling(
     radius = jnp.maximum(stride, 1) * softness
     weights = jnp.maximum(1 - jnp.abs(jnp.arange(stored) + 0.5 - centres[..., None]) / radius[:, None, None], 0)
     return weights / weights.sum(-1, keepdims=True)
+
+
+def _shear(images: Images, axis: int, slopes: Float[Array, "batch"]) -> Images:
+    """Slides each line along `axis` in proportion to its distance from the middle, repeating the edge."""
+    images, size = images.swapaxes(1, axis), images.shape[axis]
+    places = jnp.clip(
+        jnp.arange(size)[:, None] + slopes[:, None, None] * (jnp.arange(size) - (size - 1) / 2), 0, size - 1
+    )
+    below, above = (
+        jnp.take_along_axis(images, near(places).astype(int)[..., None], 1) for near in (jnp.floor, jnp.ceil)
+    )
+    return (below + (places % 1)[..., None] * (above - below)).swapaxes(1, axis)
+
+
+def _outline(images: Images) -> Images:
+    down, across = jnp.gradient(images, axis=(1, 2))
+    edges = jnp.sqrt(jnp.mean(down**2 + across**2, -1, keepdims=True))
+    level = edges.mean((1, 2), keepdims=True) + 1e-4
+    return jnp.broadcast_to(1 - jnp.clip((edges / level - 1) / 2, 0, 1), images.shape)
 
 
 def _recolour(images: Images, settings: Augmentation, draws: Float[Array, "6 batch"]) -> Images:

@@ -1,5 +1,6 @@
 """Prepared TFDS image data sets, read without TensorFlow."""
 
+import os
 import threading
 from typing import Any
 
@@ -13,7 +14,7 @@ def listing(location: str, labelled: bool) -> Listing:
 
     name, _, split = location.partition("@")
     try:
-        builder = read_only_builder.builder_from_files(name)
+        builder = read_only_builder.builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     except (registered.DatasetNotFoundError, ValueError) as error:
         raise UserError(
             f"No prepared TFDS data set {name!r} was found. Set TFDS_DATA_DIR, or prepare it with "

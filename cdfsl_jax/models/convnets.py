@@ -8,7 +8,7 @@ from cdfsl_jax.models.ops import Maps
 
 
 def _conv_bn(x: Maps, name: str, width: int, size: int = 3, stride: int = 1) -> Maps:
-    return BatchNorm(name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
+    return BatchNorm(width, name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
 
 
 class Conv4Block(nn.Module):
@@ -16,8 +16,7 @@ class Conv4Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
-        # Pooling commutes with the activation, which then has a quarter of the values to pass over.
-        return nn.relu(ops.halve(_conv_bn(x, "1", self.width)))
+        return nn.relu(BatchNorm(self.width, name="bn1").between(Conv(self.width, name="conv1"), ops.halve, x))
 
 
 class ResNet12Block(nn.Module):
@@ -28,7 +27,7 @@ class ResNet12Block(nn.Module):
         y = nn.leaky_relu(_conv_bn(x, "1", self.width), 0.1)
         y = nn.leaky_relu(_conv_bn(y, "2", self.width), 0.1)
         y = _conv_bn(y, "3", self.width) + _conv_bn(x, "_shortcut", self.width, size=1)
-        return nn.leaky_relu(ops.halve(y), 0.1)
+        return nn.leaky_relu(ops.halve(y), 0.1)  # the two commute, and this way the activation sees a quarter
 
 
 class ResNetUnit(nn.Module):
@@ -60,7 +59,8 @@ class ResNetBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         if self.first:
-            x = nn.relu(ops.stem_pool(_conv_bn(x, "_stem", self.width, size=7, stride=2)))
+            stem = Conv(self.width, size=7, stride=2, name="conv_stem")
+            x = nn.relu(BatchNorm(self.width, name="bn_stem").between(stem, ops.stem_pool, x))
         for index in range(self.units):
             stride = 1 if self.first or index else 2
             x = ResNetUnit(self.width, stride, self.bottleneck, name=f"unit{index}")(x)
@@ -77,7 +77,7 @@ class WideBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         for index in range(4):
-            stride, active = (1 if index else self.stride), nn.relu(BatchNorm()(x))
-            y = Conv(self.width)(nn.relu(BatchNorm()(Conv(self.width, stride=stride)(active))))
+            stride, active = (1 if index else self.stride), nn.relu(BatchNorm(x.shape[-1])(x))
+            y = Conv(self.width)(nn.relu(BatchNorm(self.width)(Conv(self.width, stride=stride)(active))))
             x = y + (x if index else Conv(self.width, 1, stride)(active))
-        return nn.relu(BatchNorm()(x)) if self.last else x
+        return nn.relu(BatchNorm(self.width)(x)) if self.last else x

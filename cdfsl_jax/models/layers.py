@@ -1,7 +1,7 @@
 """The layers that backbones and heads are made of. Weights are float32; activations keep their input's type."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from cdfsl_jax.models import ops
-from cdfsl_jax.models.ops import Maps
+from cdfsl_jax.models.ops import Channels, Maps
 
 Mlp = dict[str, dict[str, Array]]
 
@@ -23,27 +23,48 @@ class Conv(nn.Module):
     stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: Maps, signs: Channels | float = 1.0) -> Maps:
         init = nn.initializers.variance_scaling(2, "fan_out", "uniform")
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
-        return ops.conv(x, kernel.astype(x.dtype), self.stride)
+        return ops.conv(x, (signs * kernel).astype(x.dtype), self.stride)
 
 
 class BatchNorm(nn.Module):
     """Uses the batch's statistics when `batch_stats` is mutable, and the stored ones otherwise."""
 
-    @nn.compact
+    width: int
+
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, (self.width,))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
+        self.variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
+
     def __call__(self, x: Maps) -> Maps:
-        width = x.shape[-1:]
-        scale, bias = self.param("scale", nn.initializers.ones, width), self.param("bias", nn.initializers.zeros, width)
-        mean = self.variable("batch_stats", "mean", jnp.zeros, width)
-        variance = self.variable("batch_stats", "variance", jnp.ones, width)
-        if self.is_initializing() or not self.is_mutable_collection("batch_stats"):
-            return ops.normalise(x, mean.value, variance.value, scale, bias)
-        y, *batch = ops.batch_norm(x, scale, bias)
-        for running, value in zip((mean, variance), batch, strict=True):
-            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
+        if not self._training():
+            return ops.normalise(x, self.mean.value, self.variance.value, self.scale, self.bias)
+        y, mean, variance = ops.batch_norm(x, self.scale, self.bias)
+        self._track(mean, variance)
         return y
+
+    def between(self, conv: Conv, pool: Callable[[Maps], Maps], x: Maps) -> Maps:
+        """pool(self(conv(x))) for a max-pool, normalising only the quarter of the values that it keeps.
+
+        A maximum commutes with a positive scale. A negative scale hands its sign to the kernel.
+        """
+        signs = jnp.where(self.scale < 0, -1.0, 1.0)
+        y, mean, variance = conv(x, signs), signs * self.mean.value, self.variance.value
+        if self._training():
+            mean, variance = ops.moments(y)
+            self._track(signs * mean, variance)
+        return ops.normalise(pool(y), mean, variance, signs * self.scale, self.bias)
+
+    def _training(self) -> bool:
+        return self.is_mutable_collection("batch_stats") and not self.is_initializing()
+
+    def _track(self, *batch: Channels) -> None:
+        for running, value in zip((self.mean, self.variance), batch, strict=True):
+            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
 
 
 def drop_blocks(key: Array, x: Maps, rate: float | Array, size: int) -> Maps:

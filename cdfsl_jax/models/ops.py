@@ -34,7 +34,7 @@ def conv(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
     plain = functools.partial(_convolve, stride=stride, padding=padding)
     if jax.default_backend() != "cpu":
         return plain(x, kernel)
-    if x.shape[1] < len(kernel):
+    if stride > 1 or x.shape[1] < len(kernel):
         return _conv_as_matmul(x, kernel, stride, padding)
     return _conv_for_cpu(x, kernel, stride, padding)
 
@@ -48,7 +48,7 @@ def _space_to_depth(x: Maps, kernel: Kernel) -> tuple[Maps, Kernel]:
 
 
 def _conv_as_matmul(x: Maps, kernel: Kernel, stride: int, padding: tuple[int, int]) -> Maps:
-    """XLA's CPU convolution is several times slower on a map smaller than the kernel."""
+    """XLA's CPU convolution is several times slower on a map smaller than the kernel, and in a stride's gradient."""
     size, padded = len(kernel), jnp.pad(x, ((0, 0), padding, padding, (0, 0)))
     rows, columns = padded.shape[1] - size + 1, padded.shape[2] - size + 1
     taps = [padded[:, i : i + rows : stride, j : j + columns : stride] for i in range(size) for j in range(size)]
@@ -83,11 +83,16 @@ def _channel_mean(x: Maps) -> Channels:
     return jnp.mean(x, (0, 1, 2), dtype=jnp.float32)
 
 
+def moments(x: Maps) -> tuple[Channels, Channels]:
+    """Each channel's mean and variance in float32, in one pass."""
+    mean = _channel_mean(x)
+    return mean, jnp.maximum(_channel_mean(jnp.square(x.astype(jnp.float32))) - mean**2, 0)
+
+
 @jax.custom_vjp
 def batch_norm(x: Maps, scale: Channels, bias: Channels) -> tuple[Maps, Channels, Channels]:
     """The normalised maps, and the float32 batch mean and variance, which carry no gradient."""
-    mean = _channel_mean(x)
-    variance = jnp.maximum(_channel_mean(jnp.square(x.astype(jnp.float32))) - mean**2, 0)
+    mean, variance = moments(x)
     return normalise(x, mean, variance, scale, bias), mean, variance
 
 
@@ -119,8 +124,14 @@ def halve(x: Maps) -> Maps:
 
 
 def stem_pool(x: Maps) -> Maps:
-    """3x3 max-pooling with stride 2 and padding 1."""
-    return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0)))
+    """3x3 max-pooling with stride 2 and padding 1, an axis at a time, again without a scatter."""
+    for axis in (1, 2):
+        odd_length = [(0, x.shape[axis] % 2 * (other == axis), 0) for other in range(4)]
+        x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), odd_length)
+        centre, after = jnp.unstack(x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :]), axis=axis + 1)
+        shift = [(1, -1, 0) if other == axis else (0, 0, 0) for other in range(4)]
+        x = jnp.maximum(jnp.maximum(centre, after), lax.pad(after, jnp.array(-jnp.inf, x.dtype), shift))
+    return x
 
 
 def unit(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:

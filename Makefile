@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint peers
+
+demo: .venv/installed
+	$(BIN)/python -m cdfsl_jax.main --config=configs/ssl.py
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# PyTorch and friends, for the benchmarks and for the tests that compare with them.
+peers: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[peers]'
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

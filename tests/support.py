@@ -1,0 +1,113 @@
+"""Tiny data and tiny versions of the shipped configs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from cdfsl_jax import tensor_file
+from cdfsl_jax.config import loading
+
+_TINY = {
+    "steps": 6,
+    "batch": 6,
+    "styles": 4,
+    "way": 3,
+    "query": 2,
+    "hidden": 8,
+    "projection": 4,
+    "round_steps": 4,
+    "k1": 8,
+    "k2": 2,
+    "min_samples": 2,
+}
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def refused(self, *words):
+        assert self.code == 1, self.err
+        assert "Traceback" not in self.err
+        for word in words:
+            assert str(word) in self.err
+
+
+def write_classes(folder, classes, count, seed, noise=40):
+    """Each class is a coarse random pattern under noise."""
+    rng = np.random.default_rng(seed)
+    for name in classes:
+        (folder / name).mkdir(parents=True)
+        pattern = rng.uniform(30, 225, (3, 3, 3)).repeat(8, 0).repeat(8, 1)
+        for number in range(count):
+            pixels = (pattern + rng.normal(0, noise, pattern.shape)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number:02}.png")
+    return folder
+
+
+def write_dataset(root):
+    for seed, (split, classes) in enumerate({"source": "abcde", "unlabelled": "fghi", "test": "jklmn"}.items()):
+        write_classes(root / split, classes, 10, seed)
+
+
+def tiny(config, data, **more):
+    """Overrides that shrink `config:folders,small` to a few steps of a few images."""
+    overrides = {"model.backbone": "conv4", "model.width": 0.125, "model.image_size": 16, "eval.episodes": 50}
+    for key in loading.flatten(loading.load(f"{config}:folders,small")):
+        if key.startswith(("stages.", "eval.")) and (name := key.rpartition(".")[2]) in _TINY:
+            overrides[key] = _TINY[name]
+    splits = {f"data.{split}": data / split for split in ("source", "unlabelled", "test")}
+    return overrides | {"eval.shots": "2"} | splits | more
+
+
+def train_arguments(config, overrides, workdir):
+    flags = [f"--config.{key}={value}" for key, value in overrides.items()]
+    return ["train", f"{config}:folders,small", f"--workdir={workdir}", *flags]
+
+
+def start(arguments, prelude="", **environment):
+    """`cdfsl ...` in a process of its own, after running `prelude` in it."""
+    program = f"import sys\n{prelude}\nfrom cdfsl_jax import cli\nsys.exit(cli.main(sys.argv[1:]))"
+    return subprocess.Popen(
+        [sys.executable, "-c", program, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    return Finished(process.returncode, out, err)
+
+
+def weights(workdir):
+    return tensor_file.flatten(tensor_file.load(f"{workdir}/encoder.safetensors")[0])
+
+
+def assert_same_weights(first, second, atol=0.0):
+    first, second = weights(first), weights(second)
+    assert first.keys() == second.keys()
+    for name in first:
+        if not atol or not name.startswith("whitening"):  # eigenvectors are not continuous in the weights
+            np.testing.assert_allclose(first[name], second[name], rtol=atol, atol=atol, err_msg=name)
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def copy_images(source, target, count):
+    target.mkdir(parents=True)
+    for path in sorted(source.iterdir())[:count]:
+        shutil.copy(path, target)

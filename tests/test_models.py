@@ -1,0 +1,191 @@
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import signal, special
+
+from cdfsl_jax.models import attention, backbones, layers, ops, style
+from cdfsl_jax.models.backbones import Activation, ModelSpec
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def assert_same_value_and_gradients(function, reference, *arguments):
+    def both(f):
+        value, pull = jax.vjp(f, *arguments)
+        return value, pull(jnp.cos(jnp.arange(value.size, dtype=value.dtype)).reshape(value.shape))
+
+    found, expected = jax.jit(lambda: (both(function), both(reference)))()
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), found, expected)
+
+
+@pytest.mark.parametrize(
+    ("side", "size", "stride"), [(8, 3, 1), (7, 3, 2), (2, 3, 1), (2, 3, 2), (6, 1, 2), (12, 7, 2), (9, 7, 2)]
+)
+def test_conv_is_scipys_correlation_with_the_plain_gradients(side, size, stride):
+    x, kernel = normal(5, side, side, 3), normal(size, size, 3, 4)
+    padded = np.pad(x[0], ((size // 2,) * 2, (size // 2,) * 2, (0, 0)))
+    expected = signal.correlate(padded, kernel[..., 1], "valid")[::stride, ::stride, 0]
+    np.testing.assert_allclose(jax.jit(ops.conv, static_argnums=2)(x, kernel, stride)[0, ..., 1], expected, atol=1e-4)
+    plain = partial(ops._convolve, stride=stride, padding=(size // 2,) * 2)
+    assert_same_value_and_gradients(partial(ops.conv, stride=stride), plain, x, kernel)
+
+
+def test_batch_norm_gradient_is_that_of_the_formula():
+    def formula(x, scale, bias):
+        return scale * (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) + bias
+
+    assert_same_value_and_gradients(
+        lambda *a: ops.batch_norm(*a)[0], formula, 3 * normal(6, 4, 4, 5) + 2, normal(5), normal(5)
+    )
+
+
+@pytest.mark.parametrize("mutable", [[], ["batch_stats"]])
+def test_pooling_before_normalising_changes_nothing_for_scales_of_either_sign(mutable):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, fused):
+            conv, norm = layers.Conv(6), layers.BatchNorm(6)
+            return norm.between(conv, ops.halve, x) if fused else ops.halve(norm(conv(x)))
+
+    def run(fused, params, x):
+        y, updated = Block().apply({"params": params, "batch_stats": statistics}, x, fused, mutable=mutable)
+        return jnp.concatenate([y.ravel(), *jax.tree.leaves(updated)])
+
+    x, statistics = normal(4, 6, 6, 3), {"BatchNorm_0": {"mean": normal(6), "variance": normal(6) ** 2 + 1}}
+    params = {
+        "Conv_0": {"kernel": normal(3, 3, 3, 6)},
+        "BatchNorm_0": {"scale": np.linspace(-1, 1, 6), "bias": normal(6)},
+    }
+    assert_same_value_and_gradients(partial(run, True), partial(run, False), params, x)
+
+
+@pytest.mark.parametrize("side", [6, 7])
+@pytest.mark.parametrize(("pool", "window", "padding"), [(ops.halve, 2, 0), (ops.stem_pool, 3, 1)])
+def test_pooling(pool, window, padding, side):
+    margins = ((0, 0), (padding,) * 2, (padding,) * 2, (0, 0))
+
+    def plain(x):
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, window, window, 1), (1, 2, 2, 1), margins)
+
+    assert_same_value_and_gradients(pool, plain, normal(2, side, side, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "parameters", "dim"),
+    [
+        ("conv4", 84, 112_832, 1600),
+        ("resnet10", 224, 4_905_792, 512),
+        ("resnet12", 84, 12_424_320, 640),
+        ("resnet18", 224, 11_176_512, 512),
+        ("resnet50", 224, 23_508_032, 2048),
+        ("wrn28_10", 80, 36_472_784, 640),
+    ],
+)
+def test_backbones_have_their_published_sizes(name, size, parameters, dim):
+    model = ModelSpec(name, image_size=size)
+    shapes = jax.eval_shape(partial(backbones.init, model), jax.random.key(0))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == parameters
+    assert backbones.shapes(model)[1] == dim
+
+
+def test_bfloat16_keeps_weights_statistics_and_features_in_float32():
+    models = [ModelSpec("conv4", 0.25, 16, precision=precision) for precision in ("float32", "bfloat16")]
+    variables, images = backbones.init(models[0], jax.random.key(0)), rng.random((8, 16, 16, 3), np.float32)
+    (exact, _), (rounded, updated) = (
+        jax.jit(backbones.run_training, static_argnums=0)(model, variables, images, jax.random.key(0), 0.0)
+        for model in models
+    )
+    features = backbones.pool(models[1], rounded)
+    assert rounded.maps.dtype == jnp.bfloat16
+    assert {leaf.dtype for leaf in jax.tree.leaves((updated, features))} == {np.dtype("float32")}
+    np.testing.assert_allclose(features, backbones.pool(models[0], exact), atol=0.15)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_drop_blocks_drops_its_rate_and_keeps_the_mean(size):
+    dropped = np.asarray(layers.drop_blocks(jax.random.key(0), jnp.ones((16, 10, 10, 64)), 0.1, size))
+    assert (dropped == 0).mean() == pytest.approx(0.1, abs=0.02)
+    assert dropped.mean() == pytest.approx(1, abs=1e-3)
+    lost = (dropped == 0).sum((1, 2))
+    assert lost[lost > 0].min() >= size**2
+
+
+def test_stylemix_equations_5_to_9():
+    x, partners, shares = 2 * normal(4, 3, 5, 2) + 1, np.array([2, 0, 3, 1]), np.array([0.1, 0.5, 1.0, 0.0], np.float32)
+    mu = x.sum((1, 2)) / 15
+    sigma = np.sqrt(((x - mu[:, None, None]) ** 2).sum((1, 2)) / 15 + 1e-5)
+    expected = [
+        (lam * sigma[i] + (1 - lam) * sigma[j]) * (x[i] - mu[i]) / sigma[i] + lam * mu[i] + (1 - lam) * mu[j]
+        for i, (j, lam) in enumerate(zip(partners, shares, strict=True))
+    ]
+    np.testing.assert_allclose(style.mix_styles(x, partners, shares), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_partners_come_from_the_same_or_the_other_episode(between):
+    partners = np.asarray(style.draw_partners(jax.random.key(0), 12, 2, between))
+    assert sorted(partners) == list(range(12))
+    assert ((partners // 6 != np.arange(12) // 6) == between).all()
+
+
+def test_stylemix_mixes_a_share_p_of_batches():
+    x = normal(6, 2, 2, 1)
+    mixed = jax.jit(jax.vmap(lambda key: style.stylemix(key, x, 1.0, 0.25)))(jax.random.split(jax.random.key(0), 400))
+    assert (np.asarray(mixed) != x).any((1, 2, 3, 4)).mean() == pytest.approx(0.25, abs=0.06)
+
+
+def test_adain_equation_4():
+    content, styles = normal(2, 4, 4, 3), 3 * normal(2, 5, 5, 3) + 1
+    result = np.asarray(style.adain(content, styles))
+    np.testing.assert_allclose(result.mean((1, 2)), styles.mean((1, 2)), atol=1e-4)
+    np.testing.assert_allclose(result.std((1, 2), ddof=1), styles.std((1, 2), ddof=1), rtol=1e-4)
+    assert np.corrcoef(result[0, ..., 0].ravel(), content[0, ..., 0].ravel())[0, 1] == pytest.approx(1)
+
+
+def attended(layer, maps):
+    """Equation 10 with a residual, over all positions of a list of maps."""
+    tokens = np.reshape(maps, (-1, 4))
+    q, k, v = np.split(tokens @ layer["qkv"], 3, -1)
+    return (tokens + special.softmax(q @ k.T / np.sqrt(2), -1) @ v @ layer["out"]).reshape(np.shape(maps))
+
+
+@pytest.mark.parametrize("variants", [("support",), ("prototypes",), ("query",), attention.VARIANTS])
+def test_attention_algorithm_2_with_uneven_shots(variants):
+    support, queries, shots = normal(3, 2, 2, 2, 4), normal(5, 2, 2, 4), [2, 1, 2]
+    weights = {f"{variant}4": {"qkv": normal(4, 6), "out": normal(2, 4)} for variant in variants}
+
+    def maybe(variant, maps):
+        return attended(weights[f"{variant}4"], maps) if variant in variants else np.array(maps)
+
+    centres = maybe(
+        "prototypes", [maybe("support", maps[:shot]).mean(0) for maps, shot in zip(support, shots, strict=True)]
+    )
+    pooled = [maybe("query", [query, *centres]).mean((1, 2)) for query in queries]
+    expected = [((rows[0] - rows[1:]) ** 2).mean(-1) for rows in pooled]
+    last, mask = (
+        Activation(np.concatenate([support.reshape(6, 2, 2, 4), queries])),
+        np.arange(2) < np.array(shots)[:, None],
+    )
+    found = jax.jit(attention.distances, static_argnums=1)(weights, ModelSpec(), mask, last)
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_attention_after_an_early_block_updates_the_prototypes_and_each_query_alone():
+    maps, weights = (
+        normal(9, 2, 2, 4),
+        {f"{name}2": {"qkv": normal(4, 6), "out": normal(2, 4)} for name in ("prototypes", "query")},
+    )
+    found = np.asarray(jax.jit(attention.after_block, static_argnums=2)(weights, np.ones((3, 2), bool), 2, maps))
+    centres = attended(weights["prototypes2"], maps[:6].reshape(3, 2, 2, 2, 4).mean(1))
+    np.testing.assert_allclose(found[:6].reshape(3, 2, 2, 2, 4).mean(1), centres, atol=1e-4)
+    np.testing.assert_allclose(
+        found[6:], [attended(weights["query2"], [query, *centres])[0] for query in maps[6:]], atol=1e-3
+    )

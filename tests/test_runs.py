@@ -1,0 +1,183 @@
+"""Work directories: resuming, refusing, and surviving faults."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import filelock
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from cdfsl_jax.training import loop
+from tests import support
+
+
+@pytest.fixture
+def train(command, data, tmp_path):
+    def run(**changes):
+        return command(*support.train_arguments("ssl", support.tiny("ssl", data, **changes), tmp_path / "run"))
+
+    return run
+
+
+@pytest.fixture
+def finished(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "run"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+SIGNAL_AT = """
+import os, signal
+from cdfsl_jax.training import loop
+loop._SAVE_SECONDS, loop._SAVE_SHARE = {seconds}, 1e9
+vote = loop._StageRun._vote
+def signal_then_vote(run, signalled):
+    if (run.stage.name, run.step) == {place}:
+        os.kill(os.getpid(), signal.{signal})
+    return vote(run, signalled)
+loop._StageRun._vote = signal_then_vote
+"""
+KILL_WHILE_SAVING = """
+import os, signal
+from orbax.checkpoint._src.path import atomicity
+atomicity.on_commit_callback = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_killed_in_either_stage_or_while_saving_the_result_is_identical(trained, data, tmp_path, train):
+    arguments = support.train_arguments("ssl", support.tiny("ssl", data), tmp_path / "run")
+    for prelude, code, words in (
+        (SIGNAL_AT.format(seconds=999, place=("pretrain", 1), signal="SIGTERM"), 143, "Stopped after saving"),
+        (SIGNAL_AT.format(seconds=0, place=("pretrain", 5), signal="SIGKILL"), -9, "Resuming pretrain at step 2"),
+        (KILL_WHILE_SAVING, -9, "Resuming pretrain at step 4"),
+        (SIGNAL_AT.format(seconds=0, place=("episodic", 4), signal="SIGKILL"), -9, "Resuming pretrain at step 4"),
+    ):
+        stopped = support.finish(support.start(arguments, prelude))
+        assert (stopped.code, words in stopped.err) == (code, True), stopped.err
+    assert "Resuming episodic at step 3" in train().err
+    support.assert_same_weights(trained.workdir, tmp_path / "run")
+    assert json.loads((tmp_path / "run/results.json").read_text())["results"] == trained.results["results"]
+
+
+def test_streaming_gives_the_same_weights_as_resident_data(trained, train, tmp_path):
+    assert train(**{"data.device_gigabytes": 0}).code == 0
+    support.assert_same_weights(trained.workdir, tmp_path / "run")
+
+
+def test_the_seed_changes_the_weights(trained, train, tmp_path):
+    train(seed=1)
+    name = "encoder/params/block1/conv1/kernel"
+    assert not np.allclose(support.weights(trained.workdir)[name], support.weights(tmp_path / "run")[name])
+
+
+def test_a_finished_run_only_prints_its_results(finished, train):
+    before, again = contents(finished), train()
+    assert "already finished" in again.err and "3-way 2-shot" in again.out
+    assert contents(finished) == before
+
+
+def test_another_config_is_refused_by_key_and_nothing_is_touched(finished, train):
+    before = contents(finished)
+    train(seed=3, **{"augment.weak.flip": 0}).refused("seed: 0 there, 3 here", "augment.weak.flip")
+    assert contents(finished) == before
+
+
+def test_changed_training_images_are_refused(data, tmp_path, train):
+    source = shutil.copytree(data / "source", tmp_path / "source")
+    assert train(budget=0, **{"data.source": source}).code == 0
+    (source / "a/00.png").unlink()
+    train(budget=0, **{"data.source": source}).refused("source images have changed")
+
+
+def test_default_work_directories_differ_by_config(command, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = [
+        f"--config.{key}={value}" for key, value in support.tiny("ssl", data, budget=0).items() if key != "data.test"
+    ]
+    for seed in (0, 1, 0):
+        assert "no test accuracy" in command("train", "ssl:folders,small", *flags, "--config.seed", seed).err
+    assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
+def test_a_non_finite_loss_stops_with_the_last_checkpoint_intact(train, tmp_path):
+    train(**{"stages.episodic.optimizer.learning_rate": 1e30}).refused("non-finite", "episodic")
+    snapshot = loop.Checkpoints(tmp_path / "run/checkpoints").latest()
+    assert (snapshot.stage, snapshot.step) == (1, 0)
+    assert not (tmp_path / "run/results.json").exists()
+
+
+def damage(folder):
+    for path in folder.rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, finished, train):
+    (finished / "results.json").unlink()
+    damage(finished / "checkpoints/12")
+    assert "damaged checkpoint" in train().err
+    support.assert_same_weights(trained.workdir, finished)
+    (finished / "results.json").unlink()
+    damage(finished / "checkpoints")
+    train().refused("Every checkpoint is damaged")
+
+
+@pytest.mark.parametrize("name", ["encoder.safetensors", "results.json", "details.npz", "metrics.jsonl"])
+def test_a_damaged_output_is_made_again(trained, finished, train, name):
+    (finished / name).write_bytes((finished / name).read_bytes()[:-9])
+    assert "Making it again" in train().err
+    support.assert_same_weights(trained.workdir, finished)
+    assert "already finished" in train().err
+
+
+def test_a_full_disk_loses_no_finished_stage(trained, train, tmp_path, monkeypatch):
+    save = ocp.Checkpointer.save
+
+    def fill(self, path, **options):
+        if path.name == "12":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(self, path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.Checkpointer, "save", fill)
+        train().refused("No space left", "Earlier checkpoints are intact")
+    assert "Resuming episodic" in train().err
+    support.assert_same_weights(trained.workdir, tmp_path / "run")
+
+
+def test_two_runs_cannot_share_a_directory(train, tmp_path):
+    with filelock.FileLock(tmp_path / "run/.lock"):
+        train().refused("Another run is using")
+
+
+def test_a_read_only_directory_is_refused(train, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, *_, **__: not str(path).endswith("/run"))  # root may write anywhere
+    train().refused("read-only")
+
+
+def test_a_directory_that_lost_its_config_is_refused(finished, train):
+    (finished / "run.json").unlink()
+    train().refused("no run.json")
+
+
+def test_a_shared_stage_is_trained_once_and_changes_nothing(trained, command, data, tmp_path):
+    def train(name, **changes):
+        arguments = support.train_arguments("ssl", support.tiny("ssl", data, **changes), tmp_path / name)
+        return command(*arguments, "--stage-cache", tmp_path / "stages").err
+
+    assert "Taking" not in train("first", **{"stages.episodic.steps": 2})
+    assert train("second").count("Taking") == 1
+    support.assert_same_weights(trained.workdir, tmp_path / "second")
+    assert "Taking" not in train("third", **{"data.pool_classes": 2, "stages.episodic.steps": 0})
+
+
+def test_tensorboard_reads_the_metrics(trained):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    events = reader.EventAccumulator(f"{trained.workdir}/tensorboard").Reload()
+    line = json.loads(Path(trained, "metrics.jsonl").read_text().splitlines()[0])
+    (scalar,) = events.Scalars("pretrain/rotation/loss")
+    assert (scalar.step, scalar.value) == (line["step"], pytest.approx(line["rotation/loss"]))
