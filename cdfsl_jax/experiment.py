@@ -29,7 +29,7 @@ from cdfsl_jax.training.checkpoints import Snapshot
 from cdfsl_jax.training.shared_stages import SharedStages
 from cdfsl_jax.training.step import State
 
-_WHITENING_IMAGES, _SHIFT_IMAGES = 6000, 1500
+_WHITENING_IMAGES, _SHIFT_IMAGES = 4000, 500
 
 
 def run(

@@ -43,21 +43,26 @@ class AfterBlock(Pooled):
 
 
 class Adapted(Pooled):
-    """Coarse grids over the last two blocks' maps, averaged over the mirror image, and whitened on the pool."""
+    """Coarse grids over the last two blocks' maps, averaged over two views, and whitened on the pool."""
 
     whitening: Whitening | None = None
 
     def __call__(self, images: augment.Images) -> Features:
-        features = self._detailed(images) + self._detailed(images[:, :, ::-1])
-        return unit(features) if self.whitening is None else whiten(self.whitening, unit(features))
+        margin = images.shape[1] // 16
+        closer = jax.image.resize(images[:, margin:-margin, margin:-margin], images.shape, "linear")
+        features = unit(self._detailed(images) + self._detailed(closer[:, :, ::-1]))
+        return features if self.whitening is None else whiten(self.whitening, features)
 
     def _detailed(self, images: augment.Images) -> Features:
         *_, third, last = backbones.run(self.model, self.variables, Activation(images))
-        return jnp.concatenate([unit(backbones.pool(self.model, last)), unit(_grid(third.maps, 2))], -1)
+        parts = [] if self.model.architecture.flatten else [backbones.pool(self.model, last)]
+        if last.token is None:  # a transformer's class token has already seen where things are
+            parts += [_grid(last.maps, 2), _grid(third.maps, 3)]
+        return jnp.concatenate([unit(part) for part in parts], -1)
 
 
 def _grid(maps: Float[Array, "batch height width channels"], side: int) -> Features:
-    shape = (len(maps), side, side, maps.shape[-1])
+    shape = (len(maps), *[min(side, maps.shape[1])] * 2, maps.shape[-1])
     return jax.image.resize(maps.astype(jnp.float32), shape, "linear").reshape(len(maps), -1)
 
 

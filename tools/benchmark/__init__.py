@@ -1,0 +1,1 @@
+"""The product beside PyTorch peers, in one run."""

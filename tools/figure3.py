@@ -1,0 +1,33 @@
+"""The thesis's figure 3: t-SNE of test features under no, one and four StyleMix layers."""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from cdfsl_jax.data import augment, cache, sources
+from cdfsl_jax.models import backbones, style
+from cdfsl_jax.reporting import pictures, plots
+
+PANELS = {"no StyleMix": (), "after block 1": (1,), "after all four blocks": backbones.BLOCKS}
+CLASSES, IMAGES_A_CLASS = 5, 100
+
+
+def mixed_features(model, blocks, variables, pixels):
+    def mix(block, maps):
+        return style.stylemix(jax.random.key(block), maps, alpha=0.1, p=1.0) if block in blocks else maps
+
+    images = backbones.Activation(augment.plain(pixels, model.image_size))
+    return backbones.pool(model, backbones.run(model, variables, images, hook=mix)[-1])
+
+
+def draw(encoder):
+    test = cache.decoded(sources.find(sources.DataSpec(**encoder.settings["data"]), sources.TEST), encoder.framing)
+    rows = np.concatenate([np.flatnonzero(test.labels == label)[:IMAGES_A_CLASS] for label in range(CLASSES)])
+    panels = {
+        title: pictures.tsne(
+            np.asarray(jax.jit(partial(mixed_features, encoder.model, blocks))(encoder.variables, test.take(rows)))
+        )
+        for title, blocks in PANELS.items()
+    }
+    return plots.scatter(panels, test.labels[rows])
