@@ -9,9 +9,9 @@ from typing import Any
 import filelock
 import jax
 from etils import epath
+from flax import traverse_util
 
 from cdfsl_jax import files, parallel
-from cdfsl_jax.config import loading
 from cdfsl_jax.errors import UserError, abridged, require
 
 RUN, ENCODER, RESULTS, DETAILS = "run.json", "encoder.safetensors", "results.json", "details.npz"
@@ -21,17 +21,17 @@ FORMAT = 1  # of run.json, results.json and the .npz files
 _FREE_KEYS = ("data.device_gigabytes",)  # they leave the result as it is, so a resumed run may change them
 
 
-def _decisive(settings: loading.Settings) -> dict[str, Any]:
-    return {key: value for key, value in loading.flatten(settings).items() if key not in _FREE_KEYS}
+def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in traverse_util.flatten_dict(settings, sep=".").items() if key not in _FREE_KEYS}
 
 
-def locate(path: files.PathLike | None, settings: loading.Settings) -> epath.Path:
+def locate(path: files.PathLike | None, settings: dict[str, Any]) -> epath.Path:
     if path is None:
         path = f"runs/{settings['name']}-{settings['data']['preset']}-{files.digest(_decisive(settings))[:8]}"
     return epath.Path(path if files.is_remote(path) else Path(path).expanduser().resolve())
 
 
-def require_same_run(folder: epath.Path, settings: loading.Settings, data: Mapping[str, str] | None = None) -> None:
+def require_same_run(folder: epath.Path, settings: dict[str, Any], data: Mapping[str, str] | None = None) -> None:
     """Refuses a folder that holds another run. `data` has the fingerprints of the training splits. Writes nothing."""
     require(folder.is_dir() or not folder.exists(), f"The work directory {folder} is a file.")
     if not (folder / RUN).exists():
@@ -61,7 +61,7 @@ def read_versioned(path: epath.Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def claimed(folder: epath.Path, settings: loading.Settings, data: Mapping[str, str]) -> Iterator[None]:
+def claimed(folder: epath.Path, settings: dict[str, Any], data: Mapping[str, str]) -> Iterator[None]:
     """Holds the folder for this run. The lock dies with the process; a bucket has none."""
     require_same_run(folder, settings, data)
     with contextlib.ExitStack() as stack:

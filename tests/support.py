@@ -56,14 +56,18 @@ def write_dataset(root):
         write_classes(root / split, classes, 10, seed)
 
 
-def tiny(config, data, **more):
-    """Overrides that shrink `config:folders,small` to a few steps of a few images."""
+def shrinking(settings):
+    """Overrides that shrink a config to a few steps of a few images."""
     overrides = {"model.backbone": "conv4", "model.width": 0.125, "model.image_size": 16, "eval.episodes": 50}
-    for key in loading.flatten(loading.load(f"{config}:folders,small")):
+    for key in loading.flatten(settings):
         if key.startswith(("stages.", "eval.")) and (name := key.rpartition(".")[2]) in _TINY:
             overrides[key] = _TINY[name]
+    return overrides | {"eval.shots": "2"}
+
+
+def tiny(config, data, **more):
     splits = {f"data.{split}": data / split for split in ("source", "unlabelled", "test")}
-    return overrides | {"eval.shots": "2"} | splits | more
+    return shrinking(loading.load(f"{config}:folders,small")) | splits | more
 
 
 def train_arguments(config, overrides, workdir):

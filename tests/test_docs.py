@@ -1,0 +1,73 @@
+"""The manual's `sh` and `python` examples run, on tiny data and with tiny models, and its links lead somewhere."""
+
+import importlib.util
+import pydoc
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cdfsl_jax.config import loading
+from tests import support
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def a_users_folder(data, tmp_path, monkeypatch):
+    for name, split in {"photos": "source", "scans": "unlabelled"}.items():
+        shutil.copytree(data / split, tmp_path / name)
+    support.write_classes(tmp_path / "scans-test", "vwxyz", 20, seed=7)
+    support.write_classes(tmp_path / "examples", "vwxyz", 2, seed=8)
+    support.copy_images(data / "test/j", tmp_path / "new", 3)
+    monkeypatch.chdir(tmp_path)
+    load = loading.load
+
+    def shrunk(config, overrides=None):
+        return load(config, support.shrinking(load(config)) | {"model.pretrained_max_size": 32} | (overrides or {}))
+
+    monkeypatch.setattr(loading, "load", shrunk)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.usefixtures("a_users_folder")
+def test_examples_run(page, command):
+    online, names = importlib.util.find_spec("timm"), {}  # the peers' tests are the ones that download models
+    for language, code in examples(page):
+        if "def get_config" in code:
+            Path("entropy.py").write_text(code)
+        elif language == "python":
+            exec(code, names)
+        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
+            if online or not re.search("facebook/|timm/", line):
+                program, *arguments = shlex.split(line, comments=True)
+                finished = command(*arguments)
+                assert (program, finished.code) == ("cdfsl", 0), finished.err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_functions_exist(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for name in re.findall(r"`((?:models|objectives|clustering|evaluation)\.\w+\.[\w.]+)`", page.read_text()):
+        assert pydoc.locate(f"cdfsl_jax.{name}"), name
+
+
+def test_imports_run_one_way():
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    level = {name: number for number, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
+    for path in set(ROOT.glob("cdfsl_jax/**/*.py")) - {ROOT / "cdfsl_jax/__init__.py"}:
+        own = path.relative_to(ROOT / "cdfsl_jax").parts[0].removesuffix(".py")
+        for package, listed in re.findall(r"from cdfsl_jax(?:\.(\w+)\S*)? import ([\w, ]*)", path.read_text()):
+            for other in [package] if package else re.findall(r"\w+", listed):
+                assert level[other] >= level[own], f"{path} imports {other}"
