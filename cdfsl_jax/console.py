@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 def say(message: str) -> None:
     if jax.process_index() == 0:
-        tqdm.write(message, file=sys.stderr)
+        (tqdm.write if sys.stderr.isatty() else print)(message, file=sys.stderr)
 
 
 def progress_bar(name: str, total: int, unit: str, done: int = 0, over: Iterable | None = None) -> tqdm:
@@ -21,6 +21,7 @@ def progress_bar(name: str, total: int, unit: str, done: int = 0, over: Iterable
         unit=unit,
         delay=1,
         mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file keeps every redraw
+        bar_format=None if sys.stderr.isatty() else "{l_bar}{r_bar}\n",
         dynamic_ncols=True,
         disable=jax.process_index() != 0,
     )

@@ -1,4 +1,4 @@
-"""Class loss on the source with SimCLR on the pool (Chen et al., 2020).
+"""Our recipe: class loss and SimCLR on outlined and recoloured images, with Muon, read through adapted features.
 
 cdfsl train best:folders --config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR
 """
@@ -12,6 +12,11 @@ from cdfsl_jax.training.optimizer import Optimizer
 
 def get_config(presets: str = "") -> ConfigDict:
     config, size = defaults.base_config("best", presets)
-    objectives = [Supervised(batch=size.batch // 2), SimClr(batch=size.batch // 4)]
-    defaults.add_stage(config, "pretrain", size.steps, objectives, Optimizer())
+    objectives = [Supervised(batch=size.batch // 2, hidden=512), SimClr(batch=size.batch // 4)]
+    rate = 0.01 if size.model.backbone == "conv4" else 0.004
+    defaults.add_stage(config, "pretrain", size.steps, objectives, Optimizer("muon", rate, weight_decay=0.1))
+    # Shape carries from one domain to another; colour and texture do not.
+    config.augment.weak.update(min_area=0.5, grey=0.3, outline=0.2)
+    config.augment.strong.update(min_area=0.45, tilt=0.2, outline=0.25, invert=0.15)
+    config.eval.classifiers = ("adapted-logistic", "centroid")
     return config

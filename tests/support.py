@@ -59,8 +59,8 @@ def write_dataset(root):
 def shrinking(settings):
     """Overrides that shrink a config to a few steps of a few images."""
     overrides = {"model.backbone": "conv4", "model.width": 0.125, "model.image_size": 16, "eval.episodes": 50}
-    for key in loading.flatten(settings):
-        if key.startswith(("stages.", "eval.")) and (name := key.rpartition(".")[2]) in _TINY:
+    for key, value in loading.flatten(settings).items():
+        if value and key.startswith(("stages.", "eval.")) and (name := key.rpartition(".")[2]) in _TINY:
             overrides[key] = _TINY[name]
     return overrides | {"eval.shots": "2"}
 

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 
 from cdfsl_jax.data import augment
 from cdfsl_jax.data.augment import Augmentation
@@ -39,6 +40,18 @@ def test_a_crop_is_pillows_antialiased_resize_of_a_box():
     weights = np.asarray(augment.resampling(np.array([0.2]), np.array([0.6]), np.ones(1), 40, 10))[0]
     expected = Image.fromarray(plane).resize((10, 10), Image.Resampling.BILINEAR, (8, 8, 32, 32))
     np.testing.assert_allclose(weights @ plane @ weights.T, expected, atol=1e-5)
+
+
+def test_a_shear_is_scipys():
+    images = PIXELS[:1] / np.float32(255)
+    expected = ndimage.affine_transform(images[0, ..., 0], [[1, 0.3], [0, 1]], (-0.3 * 5.5, 0), order=1, mode="nearest")
+    np.testing.assert_allclose(augment._shear(images, 1, np.array([0.3]))[0, ..., 0], expected, atol=1e-5)
+
+
+def test_an_outline_is_dark_on_the_edge_alone():
+    halves = np.zeros((1, 12, 12, 3), np.uint8)
+    halves[:, :, 6:, 0] = 90
+    np.testing.assert_allclose(augmented(halves, outline=1)[0, 3, :, 1], [1] * 5 + [0] * 2 + [1] * 5, atol=1e-5)
 
 
 def test_rotations_match_numpy():

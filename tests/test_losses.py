@@ -52,7 +52,9 @@ def outcome(objective, step):
 def mlp(head, x):
     *hidden, last = (jax.tree.map(np.asarray, head[name]) for name in sorted(head))
     for layer in hidden:
-        x = np.maximum(x @ layer["kernel"] + layer["bias"], 0)
+        x = x @ layer["kernel"]
+        x = (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) + layer["shift"] if "shift" in layer else x + layer["bias"]
+        x = np.maximum(x, 0)
     return x @ last["kernel"] + last["bias"]
 
 

@@ -123,7 +123,7 @@ def test_attention_in_every_place_predicts_each_query_alone(data, tmp_path, comm
     changes = {
         f"{own}.blocks": "2,4",
         f"{own}.variants": "support,prototypes,query",
-        "stages.episodic.optimizer.head_rate": 3e3,
+        "stages.episodic.optimizer.head_rate": 30,
     }
     run = cdfsl_jax.train("attention:folders,small", support.tiny("attention", data, **changes), tmp_path / "run")
     assert [result["classifier"] for result in run.results["results"]] == ["attention", "centroid"]

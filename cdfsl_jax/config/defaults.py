@@ -30,7 +30,7 @@ class Size:
 
 _FULL = Size(ModelSpec("resnet12", dropout=0.1), 128, 30_000, 2_000, 8_000, 10_000)
 _DOMAINNET = dataclasses.replace(_FULL, model=ModelSpec("resnet18", image_size=224, margin=256 / 224))
-_SMALL = Size(ModelSpec("conv4", 1.0, 32, margin=1.5), 128, 1_200, 100, 400, 400, pretrained_max_size=112)
+_SMALL = Size(ModelSpec("conv4", 1.0, 32, margin=1.5), 128, 1_200, 100, 400, 1_000, pretrained_max_size=112)
 _DEMO = Size(ModelSpec("conv4", 0.5, 32, margin=1.5), 64, 1_000, 100, 400, 300, pretrained_max_size=56)
 
 STRONG = Augmentation(min_area=0.25, jitter=0.6, hue=0.1, grey=0.2, blur=0.5)

@@ -82,6 +82,7 @@ def decoded(listing: Listing, framing: Framing) -> ImageSet:
         if index is None:
             _tidy(folder)
             index = _build(file, listing, framing)
+        file.touch()
     kept, broken = index["kept"], tuple(index["broken"])
     counted = f"{len(broken):,} of the {len(listing.names):,} images in {listing.origin}"
     require(len(kept) >= len(broken), f"{counted} cannot be read:{abridged(broken)}")
@@ -138,7 +139,7 @@ def _verified_index(file: Path) -> dict | None:
 
 
 def _tidy(folder: Path) -> None:
-    """Drops half-written files and all but the two newest versions, which running jobs may still be reading."""
+    """Drops half-written files and all but the two versions last used, which running jobs may still be reading."""
     versions = sorted(folder.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)
     for path in (*folder.glob(".*.partial"), *versions[:-2]):
         path.unlink()

@@ -21,6 +21,7 @@ from cdfsl_jax.models.backbones import BLOCKS, Activation, Features, ModelSpec, 
 from cdfsl_jax.models.ops import unit
 
 _PIXELS_A_CPU_BATCH, _IMAGES_AN_ACCELERATOR = 200_000, 256
+_GRIDS = {4: 2, 3: 4}  # from a block to the side of the grid over its maps
 
 
 class Pooled(struct.PyTreeNode):
@@ -29,8 +30,8 @@ class Pooled(struct.PyTreeNode):
     model: ModelSpec = struct.field(pytree_node=False)
     variables: Variables
 
-    def __call__(self, images: augment.Images) -> Any:
-        return backbones.features(self.model, self.variables, images)
+    def __call__(self, pixels: augment.Pixels) -> Any:
+        return backbones.features(self.model, self.variables, augment.plain(pixels, self.model.image_size))
 
 
 class AfterBlock(Pooled):
@@ -38,38 +39,40 @@ class AfterBlock(Pooled):
 
     block: int = struct.field(pytree_node=False)
 
-    def __call__(self, images: augment.Images) -> Activation:
-        return backbones.run(self.model, self.variables, Activation(images), BLOCKS[: self.block])[-1]
+    def __call__(self, pixels: augment.Pixels) -> Activation:
+        images = Activation(augment.plain(pixels, self.model.image_size))
+        return backbones.run(self.model, self.variables, images, BLOCKS[: self.block])[-1]
 
 
 class Adapted(Pooled):
-    """Coarse grids over the last two blocks' maps, averaged over two views, and whitened on the pool."""
+    """Coarse grids over the last two blocks' maps, averaged over mirror images and sizes, and whitened on the pool."""
 
     whitening: Whitening | None = None
 
-    def __call__(self, images: augment.Images) -> Features:
-        margin = images.shape[1] // 16
-        closer = jax.image.resize(images[:, margin:-margin, margin:-margin], images.shape, "linear")
-        features = unit(self._detailed(images) + self._detailed(closer[:, :, ::-1]))
+    def __call__(self, pixels: augment.Pixels) -> Features:
+        scaled = [augment.plain(pixels, size) for size in sorted({self.model.image_size, self.model.stored_size})]
+        views = [self._detailed(view) for images in scaled for view in (images, images[:, :, ::-1])]
+        features = unit(jnp.sum(jnp.stack(views), 0))
         return features if self.whitening is None else whiten(self.whitening, features)
 
     def _detailed(self, images: augment.Images) -> Features:
-        *_, third, last = backbones.run(self.model, self.variables, Activation(images))
-        parts = [] if self.model.architecture.flatten else [backbones.pool(self.model, last)]
-        if last.token is None:  # a transformer's class token has already seen where things are
-            parts += [_grid(last.maps, 2), _grid(third.maps, 3)]
+        outputs = backbones.run(self.model, self.variables, Activation(images))
+        parts = [] if self.model.architecture.flatten else [backbones.pool(self.model, outputs[-1])]
+        if outputs[-1].token is None:  # a transformer's class token has already seen where things are
+            sides = [shape[0] for shape in backbones.shapes(self.model)[0]]
+            parts += [_grid(outputs[block - 1].maps, min(side, sides[block - 1])) for block, side in _GRIDS.items()]
         return jnp.concatenate([unit(part) for part in parts], -1)
 
 
 def _grid(maps: Float[Array, "batch height width channels"], side: int) -> Features:
-    shape = (len(maps), *[min(side, maps.shape[1])] * 2, maps.shape[-1])
+    shape = (len(maps), side, side, maps.shape[-1])
     return jax.image.resize(maps.astype(jnp.float32), shape, "linear").reshape(len(maps), -1)
 
 
 @jax.jit
 def _read_out(readout: Pooled, pixels: augment.Pixels) -> Any:
     with jax.default_matmul_precision("highest"):  # float32 means float32, on a GPU too
-        output = readout(augment.plain(pixels, readout.model.image_size))
+        output = readout(pixels)
     return jax.lax.with_sharding_constraint(output, parallel.replicated())
 
 

@@ -16,7 +16,7 @@ from cdfsl_jax.models.ops import squared_distances, unit
 
 MAX_SUPPORT, MAX_TRANSDUCTIVE_QUERIES = 10_000, 10_000
 _LEAVE_ONE_OUT_UP_TO, _LEAVE_ONE_OUT_COSTLY_UP_TO, _FOLDS = 2_000, 250, 5
-_PRIOR_MARGIN, _PRIOR_SPREAD = 5.0, 0.5  # before any held-out evidence: the support's own logit margin, and its log-sd
+_PRIOR_MARGIN, _PRIOR_SPREAD = 6.0, 0.35  # before any held-out evidence: the support's own logit margin, and its log-sd
 _FAMILIAR_SHARE = 0.95
 
 

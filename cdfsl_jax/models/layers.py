@@ -78,17 +78,19 @@ def drop_blocks(key: Array, x: Maps, rate: float | Array, size: int) -> Maps:
     return x * kept / jnp.maximum(jnp.mean(kept, dtype=jnp.float32), 1e-3).astype(x.dtype)
 
 
-def init_mlp(key: Array, widths: Sequence[int]) -> Mlp:
-    init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-    return {
-        f"layer{index}": {"kernel": init(jax.random.fold_in(key, index), shape), "bias": jnp.zeros(shape[1])}
-        for index, shape in enumerate(itertools.pairwise(widths))
-    }
+def init_mlp(key: Array, widths: Sequence[int], standardise: bool = False) -> Mlp:
+    """With `standardise`, each hidden layer is standardised over the batch, and has a `shift` in place of a bias."""
+    init, layers = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"), {}
+    for index, shape in enumerate(itertools.pairwise(widths)):
+        offset = "shift" if standardise and index < len(widths) - 2 else "bias"
+        layers[f"layer{index}"] = {"kernel": init(jax.random.fold_in(key, index), shape), offset: jnp.zeros(shape[1])}
+    return layers
 
 
 def mlp(layers: Mlp, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
     """Linear layers with ReLU between them."""
     for index in range(len(layers)):
         layer = layers[f"layer{index}"]
-        x = (nn.relu(x) if index else x) @ layer["kernel"] + layer["bias"]
+        x = (nn.relu(x) if index else x) @ layer["kernel"]
+        x = nn.standardize(x, axis=0) + layer["shift"] if "shift" in layer else x + layer["bias"]
     return x

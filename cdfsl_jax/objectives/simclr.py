@@ -38,7 +38,7 @@ class SimClr(Objective):
         return tuple(View(Shuffled(POOL, self.batch), "strong", copy) for copy in range(2))
 
     def init_head(self, key: Array, setup: Setup) -> Tree:
-        return init_mlp(key, (backbones.shapes(setup.model)[1], self.hidden, self.projection))
+        return init_mlp(key, (backbones.shapes(setup.model)[1], self.hidden, self.projection), standardise=True)
 
     def loss(self, step: Step) -> Outcome:
         features = jnp.concatenate([step.features[view] for view in self.views()])

@@ -20,6 +20,7 @@ class Supervised(Objective):
 
     batch: int = 128
     augmentation: str = "weak"
+    hidden: int = 0  # the width of a hidden layer in the head, which leaves the features less tied to these classes
     rotations: str = "none"  # "one" or "all" has the class loss see rotated images, as in S4L
 
     def __post_init__(self) -> None:
@@ -31,7 +32,8 @@ class Supervised(Objective):
         return tuple(View(sampler, self.augmentation, turns=turns) for turns in TURNS[self.rotations])
 
     def init_head(self, key: Array, setup: Setup) -> Tree:
-        return init_mlp(key, (backbones.shapes(setup.model)[1], setup.classes))
+        hidden = (self.hidden,) if self.hidden else ()
+        return init_mlp(key, (backbones.shapes(setup.model)[1], *hidden, setup.classes), standardise=True)
 
     def loss(self, step: Step) -> Outcome:
         features = jnp.concatenate([step.features[view] for view in self.views()])

@@ -1,6 +1,7 @@
 """Orbax checkpoints. They hold host arrays, so they restore on any number of devices and hosts."""
 
 import dataclasses
+import zlib
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from cdfsl_jax import console, files, parallel, tensor_file
-from cdfsl_jax.errors import UserError
+from cdfsl_jax.errors import UserError, require
 from cdfsl_jax.training.step import State
 
 _FORMAT = 1
 _KEPT = 2
+_SEAL = "seal.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +42,17 @@ class Snapshot:
 
 
 class Checkpoints:
-    """Numbered by the steps done over all stages. Orbax makes each appear whole or not at all."""
+    """Numbered by the steps done over all stages. One counts once it is sealed with a checksum of its files."""
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
         self._orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
     def save(self, number: int, snapshot: Snapshot) -> None:
-        tree, header = snapshot.as_tree_and_header()
-        arrays = tensor_file.flatten(tree)
-        header |= {"format": _FORMAT, "checksum": files.checksum(arrays)}
-        items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(tensor_file.unflatten(arrays)), header=ocp.args.JsonSave(header)
-        )
+        path, (tree, header) = self._folder / str(number), snapshot.as_tree_and_header()
+        state = ocp.args.PyTreeSave(tensor_file.unflatten(tensor_file.flatten(tree)))  # without empty branches
         try:
-            self._orbax.save(self._folder / str(number), args=items, force=True)
+            self._orbax.save(path, args=ocp.args.Composite(state=state, header=ocp.args.JsonSave(header)), force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             cause = str(error).split(" [")[0]
             raise UserError(
@@ -62,37 +60,42 @@ class Checkpoints:
                 "Free some space or restore write access, and run the same command again."
             ) from error
         if jax.process_index() == 0:
-            kept = [str(earlier) for earlier in self._numbers() if earlier <= number][:_KEPT]
-            for path in self._folder.iterdir():
-                if path.name not in kept and path.name.split(".")[0].isdigit():
-                    path.rmtree()
-        parallel.wait_for_hosts("checkpoints tidied")
+            files.write_json(path / _SEAL, {"format": _FORMAT, "checksum": _checksum(path)})
+            kept = [sealed for sealed in self._sealed() if int(sealed.name) <= number][:_KEPT]
+            for other in self._folder.glob("[0-9]*"):
+                if other not in kept:
+                    other.rmtree()
+        parallel.wait_for_hosts("checkpoint sealed")
 
     def latest(self) -> Snapshot | None:
         """The newest intact checkpoint."""
-        numbers = self._numbers()
-        for number in numbers:
-            if snapshot := self._restore(self._folder / str(number)):
-                return snapshot
-            console.say(f"Passing over the damaged checkpoint {self._folder / str(number)}.")
-        if numbers:
-            raise UserError(
-                f"Every checkpoint is damaged. Restore {self._folder}, or delete it to train from the start."
-            )
+        sealed = self._sealed()
+        for path in sealed:
+            if _intact(path):
+                items = ocp.args.Composite(state=ocp.args.PyTreeRestore(), header=ocp.args.JsonRestore())
+                found = self._orbax.restore(path, items)
+                return Snapshot.from_tree_and_header(jax.tree.map(np.asarray, found["state"]), found["header"])
+            console.say(f"Passing over the damaged checkpoint {path}.")
+        require(not sealed, f"Every checkpoint is damaged. Restore {self._folder}, or delete it to train again.")
         return None
 
-    def _numbers(self) -> list[int]:
-        names = [path.name for path in self._folder.iterdir()] if self._folder.exists() else []
-        return sorted((int(name) for name in names if name.isdigit()), reverse=True)
+    def _sealed(self) -> list[epath.Path]:
+        """Newest first."""
+        found = [seal.parent for seal in self._folder.glob(f"*/{_SEAL}") if seal.parent.name.isdigit()]
+        return sorted(found, key=lambda path: -int(path.name))
 
-    def _restore(self, path: epath.Path) -> Snapshot | None:
-        try:
-            found = self._orbax.restore(
-                path, ocp.args.Composite(state=ocp.args.PyTreeRestore(), header=ocp.args.JsonRestore())
-            )
-            tree, header = jax.tree.map(np.asarray, found["state"]), found["header"]
-            version, intact = header["format"], header["checksum"] == files.checksum(tensor_file.flatten(tree))
-        except Exception:  # damage surfaces as many kinds, from Orbax, TensorStore and JSON
-            return None
-        files.require_format(path, version, _FORMAT)
-        return Snapshot.from_tree_and_header(tree, header) if intact else None
+
+def _checksum(folder: epath.Path) -> str:
+    """Of every file but the seal, and hidden ones that a file browser may have added."""
+    entries = [path for path in folder.iterdir() if path.name != _SEAL and not path.name.startswith(".")]
+    sums = {path.name: _checksum(path) if path.is_dir() else zlib.crc32(path.read_bytes()) for path in entries}
+    return files.digest(sums)
+
+
+def _intact(path: epath.Path) -> bool:
+    try:
+        seal = files.read_json(path / _SEAL)
+    except UserError:
+        return False
+    files.require_format(path, seal.get("format", _FORMAT), _FORMAT)
+    return seal.get("checksum") == _checksum(path)

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Generator, Mapping
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +25,7 @@ from cdfsl_jax.training.checkpoints import Checkpoints, Snapshot
 from cdfsl_jax.training.journal import Journal
 from cdfsl_jax.training.shared_stages import SharedStages
 from cdfsl_jax.training.stage import Schedule, Stage
-from cdfsl_jax.training.step import Inputs, Resident, State, begin, key_for, train_step
+from cdfsl_jax.training.step import Drawn, Inputs, Resident, State, begin, key_for, train_step
 
 _STEPS_IN_FLIGHT = 4  # the host reads a step's metrics this late, so the device never waits for it
 _LOG_LINES = 200  # a stage, at most
@@ -59,7 +60,10 @@ def train(
 
 
 def compiled_step(schedule: Schedule, stage: Stage) -> jax.stages.Wrapped:
-    return jax.jit(partial(train_step, schedule, stage), donate_argnums=0, out_shardings=parallel.replicated())
+    whole: Any = parallel.replicated()
+    split: Any = parallel.by_rows()
+    shardings = whole, whole, Inputs(whole, whole, (Drawn(whole, whole, split),) * len(stage.samplers))
+    return jax.jit(partial(train_step, schedule, stage), in_shardings=shardings, out_shardings=whole, donate_argnums=0)
 
 
 def opening_state(schedule: Schedule, data: Mapping[str, ImageSet], snapshot: Snapshot) -> State:
