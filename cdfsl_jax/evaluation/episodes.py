@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from cdfsl_jax import console, parallel
+from cdfsl_jax import console, parallel, runtime
 from cdfsl_jax.errors import abridged, require, require_positive
 from cdfsl_jax.evaluation import classifiers
 from cdfsl_jax.evaluation.classifiers import Classifier, OnMaps
 
 MAX_EPISODES, MAX_EPISODE_IMAGES = 1_000_000, 50_000
-_BYTES_A_CPU_CHUNK, _BYTES_AN_ACCELERATOR_CHUNK = 2**24, 2**32  # the first stays in the processor's cache
+_BYTES_A_CPU_CHUNK, _BYTES_AN_ACCELERATOR_CHUNK = 2**27, 2**32
+_BYTES_IN_CACHE = 1_200_000
 _ACTIVATIONS_A_MAP = 16  # roughly, held while the rest of the encoder runs
 _KEPT_PREDICTIONS = 1_000_000
 
@@ -113,22 +115,31 @@ def episode_key(seed: int | Array, number: int | Array) -> Array:
     return jax.random.fold_in(jax.random.key(seed), number)
 
 
-@functools.partial(jax.jit, static_argnames=("task", "count"))
-def _solve(classifier: Classifier, items: Any, members: tuple, seed: int, first: int, task: Task, count: int) -> tuple:
-    targets = jnp.repeat(jnp.eye(task.way), task.shot, 0)
+class _Chunking(NamedTuple):
+    episodes: int  # in one call
+    at_once: int  # of those, solved together
+    threads: int  # making calls
 
-    def solve(number: Array) -> tuple[Array, Array, Array]:
-        key = episode_key(seed, number)
-        classes, *rows = draw(key, task, *members)
-        support, queries = (
-            jax.tree.map(lambda x, part=part: x.at[part.ravel()].get(mode="promise_in_bounds"), items) for part in rows
-        )
-        guesses = classifier.logits(classifier.fit(support, targets), queries, jax.random.fold_in(key, 3)).argmax(-1)
-        return jnp.sum(guesses == jnp.repeat(jnp.arange(task.way), task.query)), rows[1].ravel(), classes[guesses]
 
+@functools.partial(jax.jit, static_argnames=("task", "chunking"))
+def _solve(classifier: Classifier, items: Any, members: tuple, seed: int, first: int, task: Task, chunking: _Chunking) -> tuple:
+    targets, truth = jnp.repeat(jnp.eye(task.way), task.shot, 0), jnp.repeat(jnp.arange(task.way), task.query)
+
+    def gather(rows: Array) -> Any:
+        return jax.tree.map(lambda x: x.at[rows.ravel()].get(mode="promise_in_bounds"), items)
+
+    def guess(drawn: tuple[Array, Episode]) -> Array:
+        key, episode = drawn
+        fitted = classifier.fit(gather(episode.support), targets)
+        return classifier.logits(fitted, gather(episode.queries), jax.random.fold_in(key, 3)).argmax(-1)
+
+    keys = jax.vmap(episode_key, (None, 0))(seed, parallel.split_rows(first + jnp.arange(chunking.episodes)))
+    drawn = jax.vmap(lambda key: draw(key, task, *members))(keys)
     with jax.default_matmul_precision("highest"):
-        solved = jax.vmap(solve)(parallel.split_rows(first + jnp.arange(count)))
-    return jax.lax.with_sharding_constraint(solved, parallel.replicated())
+        whole = chunking.at_once == chunking.episodes
+        guesses = jax.vmap(guess)((keys, drawn)) if whole else jax.lax.map(guess, (keys, drawn), batch_size=chunking.at_once)
+    scores = jnp.sum(guesses == truth, 1), drawn.queries.reshape(guesses.shape), jnp.take_along_axis(drawn.classes, guesses, 1)
+    return jax.lax.with_sharding_constraint(scores, parallel.replicated())
 
 
 def run(classifier: Classifier, items: Any, labels: np.ndarray, task: Task, first_query: int | None = None) -> Scores:
@@ -136,27 +147,29 @@ def run(classifier: Classifier, items: Any, labels: np.ndarray, task: Task, firs
     members = [Members.of(labels[:first_query])]
     if first_query is not None:
         members.append(Members.of(labels[first_query:], first_query))
-    count = _chunk(classifier, items, task)
-    classifier, placed = parallel.replicate((classifier, tuple(members)))
-    items = classifiers.prepared(classifier, parallel.replicate(items))
-    shape, starts = dataclasses.replace(task, episodes=2, seed=0), range(0, task.episodes, count)
-    correct, details = [], []
-    for first in console.progress_bar(f"{task.shot}-shot episodes", len(starts), "chunk", over=starts):
-        right, *detail = _solve(classifier, items, placed, task.seed, first, shape, count)
-        correct.append(right)
-        if first * task.way * task.query < _KEPT_PREDICTIONS:
-            details.append(detail)
-        jax.block_until_ready(correct[-2:-1])
+    chunking, shape = _chunking(classifier, items, task), dataclasses.replace(task, episodes=2, seed=0)
+    classifier, placed, items = parallel.replicate((classifier, tuple(members), items))
+    items = classifiers.prepared(classifier, items)
     kept = min(task.episodes, -(-_KEPT_PREDICTIONS // (task.way * task.query)))
-    return Scores(
-        np.concatenate(correct)[: task.episodes], *(np.concatenate(part)[:kept] for part in zip(*details, strict=True))
-    )
+
+    def solve(first: int) -> list[np.ndarray]:
+        correct, *details = map(np.asarray, _solve(classifier, items, placed, task.seed, first, shape, chunking))
+        return [correct[: task.episodes - first], *(part[: max(kept - first, 0)].copy() for part in details)]
+
+    starts = range(0, task.episodes, chunking.episodes)
+    with ThreadPoolExecutor(chunking.threads) as pool:
+        chunks = console.progress_bar(f"{task.shot}-shot episodes", len(starts), "chunk", over=pool.map(solve, starts))
+        return Scores(*map(np.concatenate, zip(*chunks, strict=True)))
 
 
-def _chunk(classifier: Classifier, items: Any, task: Task) -> int:
+def _chunking(classifier: Classifier, items: Any, task: Task) -> _Chunking:
+    """Devices take as many episodes as fit. A lone CPU does best with a few in each core's cache at a time."""
     row = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(items))
     row *= _ACTIVATIONS_A_MAP if isinstance(classifier, OnMaps) else 1
     episode = task.images * (row + 4 * (task.images if classifier.transductive else task.way * task.shot))
     budget = (_BYTES_A_CPU_CHUNK if parallel.on_cpu() else _BYTES_AN_ACCELERATOR_CHUNK) * jax.device_count()
-    chunks = -(-task.episodes // max(budget // episode, 1))
-    return parallel.divisible(-(-task.episodes // chunks))
+    count = -(-task.episodes // -(-task.episodes // max(budget // episode, 1)))
+    if not parallel.on_cpu() or jax.device_count() > 1:
+        return _Chunking(parallel.divisible(count), parallel.divisible(count), threads=1)
+    at_once = min(max(_BYTES_IN_CACHE // episode, 1), count)
+    return _Chunking(-(-count // at_once) * at_once, at_once, runtime.cores())
