@@ -21,13 +21,14 @@ FORMAT = 1  # of run.json, results.json and the .npz files
 _FREE_KEYS = ("data.device_gigabytes",)  # they leave the result as it is, so a resumed run may change them
 
 
-def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
+def decisive(settings: dict[str, Any]) -> dict[str, Any]:
+    """The keys that decide a run's result."""
     return {key: value for key, value in traverse_util.flatten_dict(settings, sep=".").items() if key not in _FREE_KEYS}
 
 
 def locate(path: files.PathLike | None, settings: dict[str, Any]) -> epath.Path:
     if path is None:
-        path = f"runs/{settings['name']}-{settings['data']['preset']}-{files.digest(_decisive(settings))[:8]}"
+        path = f"runs/{settings['name']}-{settings['data']['preset']}-{files.digest(decisive(settings))[:8]}"
     return epath.Path(path if files.is_remote(path) else Path(path).expanduser().resolve())
 
 
@@ -41,7 +42,7 @@ def require_same_run(folder: epath.Path, settings: dict[str, Any], data: Mapping
         )
         return
     stored = read_versioned(folder / RUN)
-    old, new = _decisive(stored["config"]), _decisive(settings)
+    old, new = decisive(stored["config"]), decisive(settings)
     differences = [
         f"{key}: {old.get(key, 'absent')!r} there, {new.get(key, 'absent')!r} here"
         for key in sorted(old.keys() | new.keys(), key=lambda key: (key not in old or key not in new, key))

@@ -148,6 +148,16 @@ def test_a_moved_or_exported_run_needs_no_training_data(command, data, tmp_path,
         command("eval", place).refused("does not exist")
 
 
+@pytest.mark.parametrize(
+    ("classifier", "as_released"),
+    [("centroid", [3.3485, 18.1159, 19.3651, 1.4078]), ("adapted-ridge", [-0.2602, 0.3572, 0.6299, -0.2811])],
+)
+def test_a_stored_encoder_of_format_1_gives_the_same_features(classifier, as_released):
+    image = (np.arange(30 * 40 * 3) % 251).reshape(30, 40, 3).astype(np.uint8)
+    features = cdfsl_jax.embed(Path(__file__).parent / "stored/encoder-format-1.safetensors", [image], classifier)
+    np.testing.assert_allclose(features[0, :4], as_released, rtol=1e-3, atol=1e-3)
+
+
 def test_damaged_and_newer_files_are_refused(command, trained, tmp_path):
     content, file = Path(trained, "encoder.safetensors").read_bytes(), tmp_path / "model.safetensors"
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

@@ -9,7 +9,10 @@ import filelock
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils.epath import backend, gpath
+from fsspec.implementations.memory import MemoryFileSystem
 
+import cdfsl_jax
 from cdfsl_jax.training import loop
 from tests import support
 
@@ -181,3 +184,20 @@ def test_tensorboard_reads_the_metrics(trained):
     line = json.loads(Path(trained, "metrics.jsonl").read_text().splitlines()[0])
     (scalar,) = events.Scalars("pretrain/rotation/loss")
     assert (scalar.step, scalar.value) == (line["step"], pytest.approx(line["rotation/loss"]))
+
+
+def test_the_work_directory_may_be_a_bucket_path(data, monkeypatch):
+    """Untrained, since Orbax would write its checkpoints past this stand-in."""
+
+    class Bucket(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + path.removeprefix("gs://").strip("/")
+
+    monkeypatch.setattr(type(backend.fsspec_backend), "_get_filesystem", lambda *_: Bucket())
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    run = cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data, budget=0), "gs://bucket/run")
+    assert run.workdir == "gs://bucket/run" and Bucket().exists("/bucket/run/report.html")
+    assert cdfsl_jax.evaluate(run)["results"] == run.results["results"]
+    with pytest.raises(cdfsl_jax.UserError, match="different config"):
+        cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data), "gs://bucket/run")

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import cdfsl_jax
-from cdfsl_jax import files, runtime
+from cdfsl_jax import files, runtime, workdir
 from cdfsl_jax.config import loading
 from cdfsl_jax.errors import UserError, require
 from cdfsl_jax.reporting import tables
@@ -69,7 +69,7 @@ def describe(options, row: Row, target, seed):
     overrides = row.overrides | options.overrides | target_overrides(options, row, target) | {"seed": seed}
     own = loading.load(config, overrides)["eval"]["classifiers"][0]
     overrides["eval.classifiers"] = list(dict.fromkeys([own, "centroid", ADAPTED]))
-    digest = files.digest(without_folders(loading.load(config, overrides)))[:6]
+    digest = files.digest(without_folders(workdir.decisive(loading.load(config, overrides))))[:6]
     return "-".join(filter(None, (row.config, Path(target).name, f"seed{seed}", digest))), config, overrides
 
 

@@ -24,7 +24,7 @@ class DataSpec:
     val: str = ""
     test: str = ""
     pool_classes: int = 0  # for ablations: keep this many classes of the pool; 0 keeps all
-    device_gigabytes: float = 4.0  # larger training data streams from disk, as does any on several hosts
+    device_gigabytes: float = 64.0  # more training data than this streams from disk, even if it would fit
 
     def __post_init__(self) -> None:
         require_known("data preset", self.preset, PRESETS)

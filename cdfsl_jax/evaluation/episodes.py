@@ -122,7 +122,9 @@ class _Chunking(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames=("task", "chunking"))
-def _solve(classifier: Classifier, items: Any, members: tuple, seed: int, first: int, task: Task, chunking: _Chunking) -> tuple:
+def _solve(
+    classifier: Classifier, items: Any, members: tuple, seed: int, first: int, task: Task, chunking: _Chunking
+) -> tuple:
     targets, truth = jnp.repeat(jnp.eye(task.way), task.shot, 0), jnp.repeat(jnp.arange(task.way), task.query)
 
     def gather(rows: Array) -> Any:
@@ -137,8 +139,14 @@ def _solve(classifier: Classifier, items: Any, members: tuple, seed: int, first:
     drawn = jax.vmap(lambda key: draw(key, task, *members))(keys)
     with jax.default_matmul_precision("highest"):
         whole = chunking.at_once == chunking.episodes
-        guesses = jax.vmap(guess)((keys, drawn)) if whole else jax.lax.map(guess, (keys, drawn), batch_size=chunking.at_once)
-    scores = jnp.sum(guesses == truth, 1), drawn.queries.reshape(guesses.shape), jnp.take_along_axis(drawn.classes, guesses, 1)
+        guesses = (
+            jax.vmap(guess)((keys, drawn)) if whole else jax.lax.map(guess, (keys, drawn), batch_size=chunking.at_once)
+        )
+    scores = (
+        jnp.sum(guesses == truth, 1),
+        drawn.queries.reshape(guesses.shape),
+        jnp.take_along_axis(drawn.classes, guesses, 1),
+    )
     return jax.lax.with_sharding_constraint(scores, parallel.replicated())
 
 

@@ -12,12 +12,15 @@ from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.training.stage import Schedule
 from cdfsl_jax.training.step import Drawn, Inputs, Resident
 
-_PREFETCH = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+_PREFETCH = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
+_SHARE_OF_A_DEVICE, _BYTES_ON_A_CPU = 0.4, 1e9
 
 
 def make_resident(data: Mapping[str, ImageSet], gigabytes: float) -> Resident:
     """The splits on every device, if they fit. Hosts always stream, so that each reads only its share."""
-    if jax.process_count() > 1 or sum(images.nbytes for images in data.values()) > gigabytes * 1e9:
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    room = min(gigabytes * 1e9, _SHARE_OF_A_DEVICE * memory if memory else _BYTES_ON_A_CPU)
+    if jax.process_count() > 1 or sum(images.nbytes for images in data.values()) > room:
         return {}
     return {
         name: parallel.replicate(images.take(np.arange(len(images))).reshape(len(images), -1))
