@@ -51,7 +51,7 @@ def training(accelerator, scratch):
     for name, network in list(_networks(accelerator))[::2]:
         folder, side = str(scratch / f"train{network['size']}"), max(84, network["size"] * 8 // 7)
         prepare = partial(inputs.write_photos, folder, classes=64, count=200 if accelerator else 40, side=side)
-        yield _same(name, "train", prepare, folder=folder, steps=400 if accelerator else 60, **network)
+        yield _same(name, "train", prepare, folder=folder, steps=400 if accelerator else 80, **network)
 
 
 def streaming(accelerator, scratch):

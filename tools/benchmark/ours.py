@@ -106,14 +106,14 @@ def objective_passes(config):
 
 
 def train(folder, steps, backbone, width, size, batch, stream=False):
-    """`cdfsl train`, timed from its own log once the step is compiled."""
+    """`cdfsl train`, timed from its own log once the step is compiled and logging has begun."""
     overrides = {"data.source": folder, "data.device_gigabytes": 0 if stream else 16, "model.dropout": 0}
     overrides |= {"model.backbone": backbone, "model.width": width, "model.image_size": size}
     overrides |= {"model.margin": {32: 1.5, 224: 256 / 224}.get(size, 1.0)}
     overrides |= {"stages.pretrain.steps": steps, "stages.pretrain.objectives.supervised.batch": batch}
     with tempfile.TemporaryDirectory() as workdir:
         total = cdfsl_jax.train("backbone:folders", overrides, workdir).results["time"]["training_seconds"]
-        first, *_, last, _ = map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines())
+        _, first, *_, last, _ = map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines())
     usual = (last["time"] - first["time"]) / (last["step"] - first["step"])
     return _with_memory({"seconds": usual, "images": batch, "compile": max(total - steps * usual, 0)})
 
