@@ -46,10 +46,10 @@ def test_examples_run(page, command):
         elif language == "python":
             exec(code, names)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
-            if online or not re.search("facebook/|timm/", line):
-                program, *arguments = shlex.split(line, comments=True)
-                finished = command(*arguments)
-                assert (program, finished.code) == ("cdfsl", 0), finished.err
+            words = shlex.split(line, comments=True)
+            if words and (online or not re.search("facebook/|timm/", line)):
+                finished = command(*words[1:])
+                assert (words[0], finished.code) == ("cdfsl", 0), finished.err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import signal, special
 
-from cdfsl_jax.models import attention, backbones, layers, ops, style
+from cdfsl_jax.models import attention, backbones, convolution, layers, ops, style
 from cdfsl_jax.models.backbones import Activation, ModelSpec
 
 rng = np.random.default_rng(0)
@@ -26,24 +26,41 @@ def assert_same_value_and_gradients(function, reference, *arguments):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), found, expected)
 
 
+@pytest.fixture(params=["maps", "stacks"])
+def in_layout(request):
+    """Runs a function of maps in an accelerator's layout, or in a lone CPU's."""
+    arrange = convolution.stacked if request.param == "stacks" else jnp.asarray
+    return lambda function: lambda x, *others: convolution.unstacked(function(arrange(x), *others))
+
+
 @pytest.mark.parametrize(
-    ("side", "size", "stride"), [(8, 3, 1), (7, 3, 2), (2, 3, 1), (2, 3, 2), (6, 1, 2), (12, 7, 2), (9, 7, 2)]
+    ("batch", "side", "size", "stride", "padded"),
+    [
+        (8, 8, 3, 1, True),
+        (5, 6, 3, 1, False),
+        (6, 7, 3, 2, True),
+        (1, 2, 3, 1, True),
+        (5, 2, 3, 2, True),
+        (6, 6, 1, 2, True),
+        (6, 12, 7, 2, True),
+        (5, 9, 7, 2, True),
+    ],
 )
-def test_conv_is_scipys_correlation_with_the_plain_gradients(side, size, stride):
-    x, kernel = normal(5, side, side, 3), normal(size, size, 3, 4)
-    padded = np.pad(x[0], ((size // 2,) * 2, (size // 2,) * 2, (0, 0)))
-    expected = signal.correlate(padded, kernel[..., 1], "valid")[::stride, ::stride, 0]
-    np.testing.assert_allclose(jax.jit(ops.conv, static_argnums=2)(x, kernel, stride)[0, ..., 1], expected, atol=1e-4)
-    plain = partial(ops._convolve, stride=stride, padding=(size // 2,) * 2)
-    assert_same_value_and_gradients(partial(ops.conv, stride=stride), plain, x, kernel)
+def test_conv_is_scipys_correlation_with_the_plain_gradients(in_layout, batch, side, size, stride, padded):
+    x, kernel, margin = normal(batch, side, side + 2, 3), normal(size, size, 3, 4), (size // 2 * padded,) * 2
+    conv = in_layout(partial(convolution.conv, stride=stride, padded=padded))
+    expected = signal.correlate(np.pad(x[-1], (margin, margin, (0, 0))), kernel[..., 1], "valid")
+    np.testing.assert_allclose(jax.jit(conv)(x, kernel)[-1, ..., 1], expected[::stride, ::stride, 0], atol=1e-4)
+    plain = partial(convolution._convolve, stride=stride, paddings=(margin, margin))
+    assert_same_value_and_gradients(conv, plain, x, kernel)
 
 
-def test_batch_norm_gradient_is_that_of_the_formula():
+def test_batch_norm_gradient_is_that_of_the_formula(in_layout):
     def formula(x, scale, bias):
         return scale * (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) + bias
 
     assert_same_value_and_gradients(
-        lambda *a: ops.batch_norm(*a)[0], formula, 3 * normal(6, 4, 4, 5) + 2, normal(5), normal(5)
+        in_layout(lambda *a: ops.batch_norm(*a)[0]), formula, 3 * normal(6, 4, 4, 5) + 2, normal(5), normal(5)
     )
 
 
@@ -69,13 +86,18 @@ def test_pooling_before_normalising_changes_nothing_for_scales_of_either_sign(mu
 
 @pytest.mark.parametrize("side", [6, 7])
 @pytest.mark.parametrize(("pool", "window", "padding"), [(ops.halve, 2, 0), (ops.stem_pool, 3, 1)])
-def test_pooling(pool, window, padding, side):
+def test_pooling(in_layout, pool, window, padding, side):
     margins = ((0, 0), (padding,) * 2, (padding,) * 2, (0, 0))
 
     def plain(x):
         return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, window, window, 1), (1, 2, 2, 1), margins)
 
-    assert_same_value_and_gradients(pool, plain, normal(2, side, side, 3))
+    assert_same_value_and_gradients(in_layout(pool), plain, normal(6, side, side, 3))
+
+
+def test_a_tie_in_pooling_passes_the_gradient_on_once():
+    gradient = jax.grad(lambda x: ops.halve(x).sum())(jnp.ones((1, 2, 2, 1)))
+    np.testing.assert_array_equal(gradient.ravel(), [1, 0, 0, 0])
 
 
 @pytest.mark.parametrize(

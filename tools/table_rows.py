@@ -48,6 +48,10 @@ def _small_pool(row: Row, theirs: str) -> Row:
     return Row(f"{row.label}, 16 unlabelled classes", row.config, {"data.pool_classes": 16}, theirs)
 
 
+def _pretrained(label: str, model: str, budget: float) -> Row:
+    return Row(label, "best", {"model.pretrained": model, "budget": budget})
+
+
 _ADDA, _STYLIZE = Row("ADDA", "adda", {}), Row("stylization", "stylize", {})
 _BEST = Row("best", "best", {})
 
@@ -79,6 +83,11 @@ TABLES = {
         Row("source only, with Muon", "backbone", _MUON),
         _BEST,
         Row("best, the other target's pool", "best", {}, wrong_pool=True),
+    ],
+    "pretrained": [
+        _pretrained("ResNet-18, not trained further", "timm/resnet18.a1_in1k", 0.0),
+        _pretrained("ResNet-18, then `best` on the pool", "timm/resnet18.a1_in1k", 0.25),
+        _pretrained("DINOv2 small, not trained further", "facebook/dinov2-small", 0.0),
     ],
     # The thesis's chapter 2, tables 1 to 5.
     "stylemix": [*_BASELINES, _stylemix("1", "78.62")],

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from cdfsl_jax.errors import require, require_known, require_positive
-from cdfsl_jax.models import convnets, dinov2
+from cdfsl_jax.models import convnets, convolution, dinov2
 from cdfsl_jax.models.layers import Conv, drop_blocks
 from cdfsl_jax.models.ops import Maps
 
@@ -112,7 +112,10 @@ class Backbone(nn.Module):
                 x = Activation(((x.maps - jnp.array(IMAGENET_MEAN)) / jnp.array(IMAGENET_STD)).astype(self.spec.dtype))
             width = max(1, round(self.spec.architecture.widths[number - 1] * self.spec.width))
             block = self.spec.architecture.block(number)(width, name=f"block{number}")
-            maps, token = block(*x) if isinstance(block, dinov2.TransformerBlock) else (block(x.maps), None)
+            if isinstance(block, dinov2.TransformerBlock):
+                maps, token = block(*x)
+            else:
+                maps, token = convolution.unstacked(block(convolution.stacked(x.maps))), None
             if self.spec.dropout and self.has_rng("dropout"):
                 rate, size = (self.spec.dropout, 1) if number <= 2 else (self.spec.dropout * progress, 5)
                 maps = drop_blocks(self.make_rng("dropout"), maps, rate, size)

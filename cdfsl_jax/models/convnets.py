@@ -4,10 +4,10 @@ import flax.linen as nn
 
 from cdfsl_jax.models import ops
 from cdfsl_jax.models.layers import BatchNorm, Conv
-from cdfsl_jax.models.ops import Maps
+from cdfsl_jax.models.ops import MapsOrStacks
 
 
-def _conv_bn(x: Maps, name: str, width: int, size: int = 3, stride: int = 1) -> Maps:
+def _conv_bn(x: MapsOrStacks, name: str, width: int, size: int = 3, stride: int = 1) -> MapsOrStacks:
     return BatchNorm(width, name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
 
 
@@ -15,7 +15,7 @@ class Conv4Block(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
         return nn.relu(BatchNorm(self.width, name="bn1").between(Conv(self.width, name="conv1"), ops.halve, x))
 
 
@@ -23,7 +23,7 @@ class ResNet12Block(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
         y = nn.leaky_relu(_conv_bn(x, "1", self.width), 0.1)
         y = nn.leaky_relu(_conv_bn(y, "2", self.width), 0.1)
         y = _conv_bn(y, "3", self.width) + _conv_bn(x, "_shortcut", self.width, size=1)
@@ -36,7 +36,7 @@ class ResNetUnit(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
         if self.bottleneck:
             y = nn.relu(_conv_bn(x, "1", self.width, size=1))
             y = nn.relu(_conv_bn(y, "2", self.width, stride=self.stride))
@@ -57,7 +57,7 @@ class ResNetBlock(nn.Module):
     bottleneck: bool = False
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
         if self.first:
             stem = Conv(self.width, size=7, stride=2, name="conv_stem")
             x = nn.relu(BatchNorm(self.width, name="bn_stem").between(stem, ops.stem_pool, x))
@@ -75,7 +75,7 @@ class WideBlock(nn.Module):
     last: bool
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
         for index in range(4):
             stride, active = (1 if index else self.stride), nn.relu(BatchNorm(x.shape[-1])(x))
             y = Conv(self.width)(nn.relu(BatchNorm(self.width)(Conv(self.width, stride=stride)(active))))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from cdfsl_jax.models import ops
-from cdfsl_jax.models.ops import Channels, Maps
+from cdfsl_jax.models import convolution, ops
+from cdfsl_jax.models.ops import Channels, Maps, MapsOrStacks
 
 Mlp = dict[str, dict[str, Array]]
 
@@ -23,10 +23,10 @@ class Conv(nn.Module):
     stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Maps, signs: Channels | float = 1.0) -> Maps:
+    def __call__(self, x: MapsOrStacks, signs: Channels | float = 1.0) -> MapsOrStacks:
         init = nn.initializers.variance_scaling(2, "fan_out", "uniform")
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
-        return ops.conv(x, (signs * kernel).astype(x.dtype), self.stride)
+        return convolution.conv(x, (signs * kernel).astype(x.dtype), self.stride)
 
 
 class BatchNorm(nn.Module):
@@ -40,14 +40,14 @@ class BatchNorm(nn.Module):
         self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         self.variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
 
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
         if not self._training():
             return ops.normalise(x, self.mean.value, self.variance.value, self.scale, self.bias)
         y, mean, variance = ops.batch_norm(x, self.scale, self.bias)
         self._track(mean, variance)
         return y
 
-    def between(self, conv: Conv, pool: Callable[[Maps], Maps], x: Maps) -> Maps:
+    def between(self, conv: Conv, pool: Callable[[MapsOrStacks], MapsOrStacks], x: MapsOrStacks) -> MapsOrStacks:
         """pool(self(conv(x))) for a max-pool, normalising only the quarter of the values that it keeps.
 
         A maximum commutes with a positive scale. A negative scale hands its sign to the kernel.

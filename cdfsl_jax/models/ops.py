@@ -1,4 +1,4 @@
-"""Convolution, BatchNorm and pooling, arranged for speed. Each equals its textbook form, up to rounding."""
+"""BatchNorm and pooling, arranged for speed. Each equals its textbook form, up to rounding."""
 
 import functools
 
@@ -8,100 +8,41 @@ from jax import Array, lax
 from jaxtyping import Float
 
 Maps = Float[Array, "batch height width channels"]
-Kernel = Float[Array, "k k inputs outputs"]
+MapsOrStacks = Float[Array, "batch height width *depth channels"]  # see `convolution.stacked`
+Windows = Float[Array, "batch height 2 width 2 *depth channels"]
 Channels = Float[Array, "channels"]
 
 BATCH_NORM_EPSILON = 1e-5
-_GRADIENT_SHARES = 4
 
 
-def _convolve(x: Maps, kernel: Kernel, stride: int, padding: tuple[int, int]) -> Maps:
-    return lax.conv_general_dilated(
-        x, kernel, (stride,) * 2, (padding,) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-
-
-def conv(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
-    """Convolution with k // 2 zeros on every side, as PyTorch pads."""
-    size = len(kernel)
-    if size == 1:
-        return x[:, ::stride, ::stride] @ kernel[0, 0]
-    if (size, stride) == (7, 2) and x.shape[1] % 2 == x.shape[2] % 2 == 0:
-        x, kernel = _space_to_depth(x, kernel)
-        stride, padding = 1, (2, 1)
-    else:
-        padding = (size // 2,) * 2
-    plain = functools.partial(_convolve, stride=stride, padding=padding)
-    if jax.default_backend() != "cpu":
-        return plain(x, kernel)
-    if stride > 1 or x.shape[1] < len(kernel):
-        return _conv_as_matmul(x, kernel, stride, padding)
-    return _conv_for_cpu(x, kernel, stride, padding)
-
-
-def _space_to_depth(x: Maps, kernel: Kernel) -> tuple[Maps, Kernel]:
-    """A 7x7 stride-2 convolution of 3 channels as a 4x4 stride-1 one of 12, which fills matrix units better."""
-    batch, height, width, channels = x.shape
-    x = x.reshape(batch, height // 2, 2, width // 2, 2, channels).swapaxes(2, 3)
-    kernel = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(4, 2, 4, 2, channels, -1).swapaxes(1, 2)
-    return x.reshape(batch, height // 2, width // 2, -1), kernel.reshape(4, 4, 4 * channels, -1)
-
-
-def _conv_as_matmul(x: Maps, kernel: Kernel, stride: int, padding: tuple[int, int]) -> Maps:
-    """XLA's CPU convolution is several times slower on a map smaller than the kernel, and in a stride's gradient."""
-    size, padded = len(kernel), jnp.pad(x, ((0, 0), padding, padding, (0, 0)))
-    rows, columns = padded.shape[1] - size + 1, padded.shape[2] - size + 1
-    taps = [padded[:, i : i + rows : stride, j : j + columns : stride] for i in range(size) for j in range(size)]
-    return jnp.concatenate(taps, -1) @ kernel.reshape(-1, kernel.shape[-1])
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _conv_for_cpu(x: Maps, kernel: Kernel, stride: int, padding: tuple[int, int]) -> Maps:
-    return _convolve(x, kernel, stride, padding)
-
-
-def _conv_backward(stride: int, padding: tuple[int, int], saved: tuple[Maps, Kernel], dy: Maps) -> tuple[Maps, Kernel]:
-    """Sums the kernel's gradient over shares of the batch, which run on separate cores and stay in cache."""
-    x, kernel = saved
-    plain = functools.partial(_convolve, stride=stride, padding=padding)
-    (dx,) = jax.linear_transpose(lambda x: plain(x, kernel), x)(dy)
-    shares = 1 if jax.device_count() > 1 else min(_GRADIENT_SHARES, len(x))
-    pairs = zip(jnp.array_split(x, shares), jnp.array_split(dy, shares), strict=True)
-    parts = (jax.linear_transpose(functools.partial(plain, part), kernel)(grad)[0] for part, grad in pairs)
-    return dx, functools.reduce(jnp.add, parts)
-
-
-_conv_for_cpu.defvjp(lambda x, kernel, *layout: (_convolve(x, kernel, *layout), (x, kernel)), _conv_backward)
-
-
-def normalise(x: Maps, mean: Channels, variance: Channels, scale: Channels, bias: Channels) -> Maps:
+def normalise(x: MapsOrStacks, mean: Channels, variance: Channels, scale: Channels, bias: Channels) -> MapsOrStacks:
     gain = scale * lax.rsqrt(variance + BATCH_NORM_EPSILON)
     return (x * gain + (bias - mean * gain)).astype(x.dtype)
 
 
-def _channel_mean(x: Maps) -> Channels:
-    return jnp.mean(x, (0, 1, 2), dtype=jnp.float32)
+def _channel_mean(x: MapsOrStacks) -> Channels:
+    return jnp.mean(x, tuple(range(x.ndim - 1)), dtype=jnp.float32)
 
 
-def moments(x: Maps) -> tuple[Channels, Channels]:
+def moments(x: MapsOrStacks) -> tuple[Channels, Channels]:
     """Each channel's mean and variance in float32, in one pass."""
     mean = _channel_mean(x)
     return mean, jnp.maximum(_channel_mean(jnp.square(x.astype(jnp.float32))) - mean**2, 0)
 
 
 @jax.custom_vjp
-def batch_norm(x: Maps, scale: Channels, bias: Channels) -> tuple[Maps, Channels, Channels]:
+def batch_norm(x: MapsOrStacks, scale: Channels, bias: Channels) -> tuple[MapsOrStacks, Channels, Channels]:
     """The normalised maps, and the float32 batch mean and variance, which carry no gradient."""
     mean, variance = moments(x)
     return normalise(x, mean, variance, scale, bias), mean, variance
 
 
-def _batch_norm_forward(x: Maps, scale: Channels, bias: Channels) -> tuple[tuple, tuple]:
+def _batch_norm_forward(x: MapsOrStacks, scale: Channels, bias: Channels) -> tuple[tuple, tuple]:
     y, mean, variance = batch_norm(x, scale, bias)
     return (y, mean, variance), (x, scale, mean, lax.rsqrt(variance + BATCH_NORM_EPSILON))
 
 
-def _batch_norm_backward(saved: tuple, cotangents: tuple) -> tuple[Maps, Channels, Channels]:
+def _batch_norm_backward(saved: tuple, cotangents: tuple) -> tuple[MapsOrStacks, Channels, Channels]:
     """One pass for both sums and one for dx, with only x saved."""
     x, scale, mean, inverse_std = saved
     dy, count = cotangents[0].astype(jnp.float32), x.size // x.shape[-1]
@@ -116,20 +57,42 @@ def _batch_norm_backward(saved: tuple, cotangents: tuple) -> tuple[Maps, Channel
 batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
 
 
-def halve(x: Maps) -> Maps:
-    """2x2 max-pooling, rounding down. As a reshape, its gradient is a comparison and not a scatter."""
-    batch, height, width, channels = x.shape
+def halve(x: MapsOrStacks) -> MapsOrStacks:
+    """2x2 max-pooling, rounding down."""
+    batch, height, width, *rest = x.shape
     x = x[:, : height - height % 2, : width - width % 2]
-    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+    return _largest(x.reshape(batch, height // 2, 2, width // 2, 2, *rest))
 
 
-def stem_pool(x: Maps) -> Maps:
+@jax.custom_vjp
+def _largest(windows: Windows) -> MapsOrStacks:
+    return functools.reduce(jnp.maximum, (windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1)))
+
+
+def _largest_forward(windows: Windows) -> tuple[MapsOrStacks, Array]:
+    """Saves a byte for the winner's place, so that the gradient is one comparison. A tie goes to the first."""
+    largest = _largest(windows)
+    winner = jnp.full(largest.shape, 3, jnp.int8)
+    for place in (2, 1, 0):
+        winner = jnp.where(windows[:, :, place // 2, :, place % 2] == largest, place, winner)
+    return largest, winner
+
+
+def _largest_backward(winner: Array, dy: MapsOrStacks) -> tuple[Windows]:
+    places = jnp.arange(4, dtype=jnp.int8).reshape(2, 1, 2, *(1,) * (dy.ndim - 3))
+    return (jnp.where(winner[:, :, None, :, None] == places, dy[:, :, None, :, None], 0),)
+
+
+_largest.defvjp(_largest_forward, _largest_backward)
+
+
+def stem_pool(x: MapsOrStacks) -> MapsOrStacks:
     """3x3 max-pooling with stride 2 and padding 1, an axis at a time, again without a scatter."""
     for axis in (1, 2):
-        odd_length = [(0, x.shape[axis] % 2 * (other == axis), 0) for other in range(4)]
+        odd_length = [(0, x.shape[axis] % 2 * (other == axis), 0) for other in range(x.ndim)]
         x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), odd_length)
         centre, after = jnp.unstack(x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :]), axis=axis + 1)
-        shift = [(1, -1, 0) if other == axis else (0, 0, 0) for other in range(4)]
+        shift = [(1, -1, 0) if other == axis else (0, 0, 0) for other in range(x.ndim)]
         x = jnp.maximum(jnp.maximum(centre, after), lax.pad(after, jnp.array(-jnp.inf, x.dtype), shift))
     return x
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from cdfsl_jax.models import backbones, ops, style
+from cdfsl_jax.models import backbones, convolution, ops, style
 from cdfsl_jax.models.backbones import Activation, ModelSpec, Variables
 from cdfsl_jax.models.ops import Maps
 
@@ -91,7 +91,7 @@ def _decode(convs: Convs, x: Maps, side_after: dict[int, int]) -> Maps:
 def _conv(layer: dict[str, Array], x: Maps) -> Maps:
     margin = (len(layer["kernel"]) // 2,) * 2
     x, kernel = jnp.pad(x, ((0, 0), margin, margin, (0, 0)), "reflect"), layer["kernel"].astype(x.dtype)
-    y = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    y = convolution.unstacked(convolution.conv(convolution.stacked(x), kernel, padded=False))
     return y + layer["bias"].astype(x.dtype)
 
 
