@@ -75,6 +75,7 @@ TABLES = {
     ],
     "ablation": [
         _SOURCE_ONLY,
+        Row("source only, 64 images a step", "backbone", {"stages.pretrain.objectives.supervised.batch": 64}),
         Row("with rotation on the source", "ssl", {f"{_ROTATION}.domains": "source", **_PHASE_1}),
         Row("with rotation on the source and the pool", "ssl", _PHASE_1),
         _SSL,
