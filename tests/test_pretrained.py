@@ -51,8 +51,10 @@ def test_a_pretrained_encoder_adapts_without_a_source(trained, data, tmp_path, c
         config, data, **{"data.source": "", "model.pretrained": trained.workdir, "model.backbone": "resnet12"}
     )
     adapted = cdfsl_jax.train(f"{config}:folders,small", overrides, tmp_path)
-    name = "encoder/params/block1/conv1/kernel"
-    assert 0 < np.abs(support.weights(adapted.workdir)[name] - support.weights(trained.workdir)[name]).max() < 1e-3
+    after, before = support.weights(adapted.workdir), support.weights(trained.workdir)
+    kernel, statistic = "encoder/params/block1/conv1/kernel", "encoder/batch_stats/block1/bn1/mean"
+    assert 0 < np.abs(after[kernel] - before[kernel]).max() < 1e-3
+    np.testing.assert_array_equal(after[statistic], before[statistic])
 
 
 def test_an_unsupported_model_is_refused(tmp_path):

@@ -87,7 +87,7 @@ TABLES = {
     ],
     "pretrained": [
         _pretrained("ResNet-18, not trained further", "timm/resnet18.a1_in1k", 0.0),
-        _pretrained("ResNet-18, then `best` on the pool", "timm/resnet18.a1_in1k", 0.25),
+        _pretrained("ResNet-18, then best on the pool", "timm/resnet18.a1_in1k", 0.25),
         _pretrained("DINOv2 small, not trained further", "facebook/dinov2-small", 0.0),
     ],
     # The thesis's chapter 2, tables 1 to 5.

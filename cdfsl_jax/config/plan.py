@@ -109,13 +109,12 @@ def _require_needs(stages: list[Stage], trained: set[str]) -> None:
 
 
 def _fine_tuning(stages: list[Stage], rate: float, has_source: bool) -> Iterator[Stage]:
-    """Rates meant for random weights would wipe out pretrained ones."""
+    """Rates meant for random weights would wipe out pretrained ones, and so would small batches' statistics."""
     gentle = Optimizer("adamw", rate, head_rate=_NEW_HEADS_RATE / (rate or 1), weight_decay=0.0)
     for stage in stages:
         objectives = (
             stage.objectives if has_source else tuple(filter(None, (o.without_source() for o in stage.objectives)))
         )
         if objectives:
-            yield dataclasses.replace(
-                stage, objectives=objectives, optimizer=gentle if stage.images_a_step else stage.optimizer
-            )
+            optimizer = gentle if stage.images_a_step else stage.optimizer
+            yield dataclasses.replace(stage, objectives=objectives, optimizer=optimizer, batch_norm="frozen")
