@@ -33,7 +33,7 @@ def test_a_table_shares_stages_skips_finished_runs_and_shows_the_papers_figures(
 
     monkeypatch.setattr(tables.runtime, "keep_freed_memory", lambda: None)
     first = run("ablation", "--only=^backbone")
-    source_only, rotation = first.out.splitlines()[2:4]
+    source_only, _, rotation = first.out.splitlines()[2:5]
     assert "±" in source_only and source_only.endswith("| 59.31 |") and "not measured" in rotation
     assert str(data.parent) not in next(tmp_path.glob("backbone*.json")).read_text()
     again = run("ablation", "--only=^backbone")
