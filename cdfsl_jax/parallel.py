@@ -29,6 +29,10 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def on_lone_cpu() -> bool:
+    return on_cpu() and jax.device_count() == 1
+
+
 def divisible(rows: int) -> int:
     """`rows` rounded up to a multiple of the device count."""
     return -(-rows // jax.device_count()) * jax.device_count()

@@ -177,7 +177,7 @@ def _chunking(classifier: Classifier, items: Any, task: Task) -> _Chunking:
     episode = task.images * (row + 4 * (task.images if classifier.transductive else task.way * task.shot))
     budget = (_BYTES_A_CPU_CHUNK if parallel.on_cpu() else _BYTES_AN_ACCELERATOR_CHUNK) * jax.device_count()
     count = -(-task.episodes // -(-task.episodes // max(budget // episode, 1)))
-    if not parallel.on_cpu() or jax.device_count() > 1:
+    if not parallel.on_lone_cpu():
         return _Chunking(parallel.divisible(count), parallel.divisible(count), threads=1)
     at_once = min(max(_BYTES_IN_CACHE // episode, 1), count)
     return _Chunking(-(-count // at_once) * at_once, at_once, runtime.cores())

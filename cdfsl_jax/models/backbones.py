@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from cdfsl_jax import parallel
 from cdfsl_jax.errors import require, require_known, require_positive
 from cdfsl_jax.models import convnets, convolution, dinov2
 from cdfsl_jax.models.layers import Conv, drop_blocks
@@ -94,7 +95,7 @@ class ModelSpec:
 
     @property
     def dtype(self) -> jnp.dtype:
-        automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        automatic = "float32" if parallel.on_cpu() else "bfloat16"
         return jnp.dtype(automatic if self.precision == "auto" else self.precision)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from cdfsl_jax import parallel
 from cdfsl_jax.models.ops import Maps, MapsOrStacks
 
 Kernel = Float[Array, "k k inputs outputs"]
@@ -22,7 +23,7 @@ _MOST_STACKS = 4
 
 def stacked(x: Maps) -> MapsOrStacks:
     """The layout that this device convolves fastest. Keeping it between layers saves a copy at each."""
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+    if not parallel.on_lone_cpu():
         return x
     return jnp.moveaxis(x.reshape(math.gcd(len(x), _MOST_STACKS), -1, *x.shape[1:]), 1, 3)
 

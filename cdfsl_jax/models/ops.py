@@ -87,7 +87,7 @@ _largest.defvjp(_largest_forward, _largest_backward)
 
 
 def stem_pool(x: MapsOrStacks) -> MapsOrStacks:
-    """3x3 max-pooling with stride 2 and padding 1, an axis at a time, again without a scatter."""
+    """3x3 max-pooling with stride 2 and padding 1, an axis at a time, so that its gradient needs no scatter."""
     for axis in (1, 2):
         odd_length = [(0, x.shape[axis] % 2 * (other == axis), 0) for other in range(x.ndim)]
         x = lax.pad(x, jnp.array(-jnp.inf, x.dtype), odd_length)
