@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cdfsl_jax import api, console, files, runtime
+from cdfsl_jax import api, console, files, hosts, runtime
 from cdfsl_jax.config import loading
 from cdfsl_jax.data import demo, folders
 from cdfsl_jax.data.images import BrokenImage
@@ -27,7 +27,7 @@ def run(options: Namespace) -> int:
     if options.command in ("train", "eval"):
         runtime.keep_freed_memory()
         if options.distributed or (options.coordinator, options.hosts, options.host_id) != (None, None, None):
-            runtime.join_hosts(options.coordinator, options.hosts, options.host_id)
+            hosts.join(options.coordinator, options.hosts, options.host_id)
     if hasattr(options, "out"):
         files.require_writable(options.out)
     action = {

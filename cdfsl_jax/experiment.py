@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from cdfsl_jax import console, files, parallel, runtime, tensor_file, workdir
+from cdfsl_jax import console, files, hosts, parallel, runtime, tensor_file, workdir
 from cdfsl_jax.config import plan as planning
 from cdfsl_jax.config.loading import Settings
 from cdfsl_jax.config.plan import Plan
@@ -129,7 +129,7 @@ def _finished_encoder(plan: Plan, settings: Settings, training: Mapping[str, Ima
     layers = state.heads.get(Attention.name, {})
     if classifiers.ATTENTION in plan.protocol.classifiers and not layers:  # untrained: a layer that changes nothing
         layers = parallel.to_host(attention.init(jax.random.key(0), model, (4,), ("support",)))
-    return Encoder(model, state.encoder, plan.protocol, layers, parallel.from_first_host(fitted), settings)
+    return Encoder(model, state.encoder, plan.protocol, layers, hosts.from_first_host(fitted), settings)
 
 
 def _conclude(
@@ -169,5 +169,5 @@ def _conclude(
         files.write_arrays(folder / workdir.DETAILS, details)
         files.write_json(folder / workdir.RESULTS, results)
         files.write(folder / workdir.REPORT, page.render([runs.read_record(folder)]))
-    parallel.wait_for_hosts("results written")
+    hosts.wait_for_hosts("results written")
     return results

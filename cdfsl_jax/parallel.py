@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
@@ -25,17 +24,26 @@ def by_rows() -> NamedSharding:
     return NamedSharding(mesh(), PartitionSpec("data"))
 
 
+def device_count() -> int:
+    return mesh().size
+
+
+def device_bytes() -> int | None:
+    """The memory that each accelerator can allocate. A CPU states none."""
+    return (mesh().local_devices[0].memory_stats() or {}).get("bytes_limit")
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return mesh().devices.flat[0].platform == "cpu"
 
 
 def on_lone_cpu() -> bool:
-    return on_cpu() and jax.device_count() == 1
+    return on_cpu() and device_count() == 1
 
 
 def divisible(rows: int) -> int:
     """`rows` rounded up to a multiple of the device count."""
-    return -(-rows // jax.device_count()) * jax.device_count()
+    return -(-rows // device_count()) * device_count()
 
 
 def replicate(tree: Any) -> Any:
@@ -66,19 +74,3 @@ def split_rows(tree: Tree) -> Tree:
 def to_host(tree: Tree) -> Tree:
     """NumPy copies of replicated arrays, which outlive the donation of the originals."""
     return jax.tree.map(np.array, tree)
-
-
-def from_first_host(tree: Tree) -> Tree:
-    return tree if jax.process_count() == 1 else to_host(multihost_utils.broadcast_one_to_all(tree))
-
-
-def on_any_host(*flags: bool) -> list[bool]:
-    """For each flag, whether some host has raised it."""
-    if jax.process_count() == 1:
-        return list(flags)
-    return list(multihost_utils.process_allgather(np.array(flags)).any(axis=0))
-
-
-def wait_for_hosts(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)

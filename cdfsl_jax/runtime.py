@@ -1,4 +1,4 @@
-"""Settings that hold for a whole process: the compilation cache, the allocator and the hosts."""
+"""Settings that hold for a whole process: the compilation cache and the allocator."""
 
 import ctypes
 import os
@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from cdfsl_jax import files
-from cdfsl_jax.errors import require
 
 _LIBRARIES = ("cdfsl-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "scikit-learn", "numpy", "pillow")
 
@@ -27,19 +26,6 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) -> None:
-    """Joins a job of several hosts: by explicit address or, given none, as the TPU pod or Slurm describes it."""
-    explicit = [value is not None for value in (coordinator, hosts, host_id)]
-    require(all(explicit) or not any(explicit), "Give --coordinator, --hosts and --host-id together.")
-    jax.distributed.initialize(
-        coordinator,
-        hosts,
-        host_id,
-        coordinator_bind_address=coordinator,  # the default listens on every interface
-        cluster_detection_method="deactivate" if coordinator else None,
-    )
 
 
 def describe() -> dict[str, Any]:

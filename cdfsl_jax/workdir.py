@@ -11,7 +11,7 @@ import jax
 from etils import epath
 from flax import traverse_util
 
-from cdfsl_jax import files, parallel
+from cdfsl_jax import files, hosts
 from cdfsl_jax.errors import UserError, abridged, require
 
 RUN, ENCODER, RESULTS, DETAILS = "run.json", "encoder.safetensors", "results.json", "details.npz"
@@ -72,7 +72,7 @@ def claimed(folder: epath.Path, settings: dict[str, Any], data: Mapping[str, str
             require_same_run(folder, settings, data)
             if not (folder / RUN).exists():
                 files.write_json(folder / RUN, {"format": FORMAT, "config": settings, "data": dict(data)})
-        parallel.wait_for_hosts("work directory claimed")
+        hosts.wait_for_hosts("work directory claimed")
         yield
 
 

@@ -29,7 +29,7 @@ def nearest(features: Float[np.ndarray, "n dim"], k: int) -> Int[np.ndarray, "n 
     """Each row's `k` nearest rows by Euclidean distance: itself, then the others from the nearest."""
     centred = features - features.mean(0)  # keeps the order exact when the features have nearly collapsed
     points, norms = parallel.replicate((centred, np.einsum("nd,nd->n", centred, centred)))
-    budget = (_SCORES_ON_CPU if parallel.on_cpu() else _SCORES_ON_ACCELERATOR) * jax.device_count()
+    budget = (_SCORES_ON_CPU if parallel.on_cpu() else _SCORES_ON_ACCELERATOR) * parallel.device_count()
     rows = parallel.divisible(min(len(features), max(256, budget // len(features))))
     blocks = []
     for start in range(0, len(features), rows):

@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from cdfsl_jax import console, files, parallel, tensor_file
+from cdfsl_jax import console, files, hosts, tensor_file
 from cdfsl_jax.errors import UserError, require
 from cdfsl_jax.training.step import State
 
@@ -65,7 +65,7 @@ class Checkpoints:
             for other in self._folder.glob("[0-9]*"):
                 if other not in kept:
                     other.rmtree()
-        parallel.wait_for_hosts("checkpoint sealed")
+        hosts.wait_for_hosts("checkpoint sealed")
 
     def latest(self) -> Snapshot | None:
         """The newest intact checkpoint."""

@@ -18,7 +18,7 @@ _SHARE_OF_A_DEVICE, _BYTES_ON_A_CPU = 0.4, 1e9
 
 def make_resident(data: Mapping[str, ImageSet], gigabytes: float) -> Resident:
     """The splits on every device, if they fit. Hosts always stream, so that each reads only its share."""
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    memory = parallel.device_bytes()
     room = min(gigabytes * 1e9, _SHARE_OF_A_DEVICE * memory if memory else _BYTES_ON_A_CPU)
     if jax.process_count() > 1 or sum(images.nbytes for images in data.values()) > room:
         return {}

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from cdfsl_jax import console, parallel
+from cdfsl_jax import console, hosts, parallel
 from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.sources import POOL, SOURCE
 from cdfsl_jax.errors import UserError
@@ -110,7 +110,7 @@ class _StageRun:
                     self._save()
                 if stop:
                     raise interrupts.Interrupted(signals[0] if signals else signal.SIGTERM)
-            if any(parallel.on_any_host(bool(signals))):  # it came during the last save
+            if any(hosts.on_any_host(bool(signals))):  # it came during the last save
                 raise interrupts.Interrupted(signals[0] if signals else signal.SIGTERM)
         return self.saved
 
@@ -135,7 +135,7 @@ class _StageRun:
             lambda split: embedding.embed(readout, self.data[split]), {n: s.labels for n, s in self.data.items()}
         )
         buffer, figures = objective.refresh(parallel.to_host(self.state.buffers[objective.name]), host)
-        buffers = {**self.state.buffers, objective.name: parallel.replicate(parallel.from_first_host(buffer))}
+        buffers = {**self.state.buffers, objective.name: parallel.replicate(hosts.from_first_host(buffer))}
         self.state = self.state._replace(buffers=buffers)
         figures["seconds"] = round(time.monotonic() - began, 2)
         self.journal.record(self.stage.name, self.step, {f"round/{name}": value for name, value in figures.items()})
@@ -158,7 +158,7 @@ class _StageRun:
         last = self.step == self.stage.steps
         if jax.process_count() > 1 and self.step % _STEPS_BETWEEN_VOTES and not last:
             return [False, False]
-        return parallel.on_any_host(signalled, last or time.monotonic() > self.save_at)
+        return hosts.on_any_host(signalled, last or time.monotonic() > self.save_at)
 
     def _save(self) -> None:
         self._read_metrics(leave=0)
