@@ -63,17 +63,16 @@ class Groups:
     per_group: int
 
     def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
-        members = _members(labels)
+        order, sizes = np.argsort(labels, kind="stable"), np.unique(labels, return_counts=True)[1]
+        starts = np.cumsum(sizes) - sizes
 
         def draw(step: int) -> np.ndarray:
             rng = np.random.default_rng([*seed, step])
-            groups = rng.choice(len(members), min(self.size, len(members)), replace=False)
-            chosen: list[int] = []
-            for group in np.resize(groups, self.size):  # with too few groups, go round again
-                chosen.extend(rng.choice(members[group], min(self.per_group, len(members[group])), replace=False))
-                if len(chosen) >= self.size:
-                    break
-            return np.array(chosen[: self.size])
+            groups = rng.choice(len(sizes), min(self.size, len(sizes)), replace=False)
+            groups = np.resize(groups, self.size)  # with too few groups, go round again
+            ends = np.minimum(np.cumsum(np.minimum(sizes[groups], self.per_group)), self.size)
+            counts = np.diff(ends, prepend=0)  # 0 once the batch is full
+            return order[np.repeat(starts[groups], counts) + _subsets(rng, sizes[groups], counts)]
 
         return draw
 
@@ -84,3 +83,18 @@ Sampler = Shuffled | Episodes | Groups
 def _members(labels: Labels) -> list[np.ndarray]:
     order = np.argsort(labels, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def _subsets(
+    rng: np.random.Generator, sizes: Int[np.ndarray, "groups"], counts: Int[np.ndarray, "groups"]
+) -> Int[np.ndarray, "total"]:
+    """For each group in turn, `count` distinct numbers below its `size`: Floyd's algorithm, on all groups at once."""
+    picks, firsts = np.empty(counts.sum(), np.int64), np.cumsum(counts) - counts
+    for turn in range(counts.max()):
+        unfilled = counts > turn
+        sizes, counts, firsts = sizes[unfilled], counts[unfilled], firsts[unfilled]
+        highest = sizes - counts + turn
+        drawn = rng.integers(highest + 1)
+        repeated = (picks[firsts[:, None] + np.arange(turn)] == drawn[:, None]).any(axis=1)
+        picks[firsts + turn] = np.where(repeated, highest, drawn)
+    return picks
