@@ -1,16 +1,18 @@
 """DomainNet and TFDS, on small archives of the real layout served on loopback."""
 
 import functools
+import hashlib
 import http.server
 import sys
 import threading
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import cdfsl_jax
 from cdfsl_jax import UserError
-from cdfsl_jax.data import cache, domainnet, sources
+from cdfsl_jax.data import cache, domainnet, domainnet_download, sources
 from cdfsl_jax.data.images import Framing
 from cdfsl_jax.data.sources import DataSpec
 from tests import support
@@ -38,6 +40,15 @@ def site(tmp_path_factory):
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        """A file in `replies` is answered by that function of its content, with no length stated."""
+        reply = self.server.replies.get(self.path.rpartition("/")[2])
+        if not reply:
+            return super().do_GET()
+        self.send_response(200)
+        self.end_headers()
+        return self.wfile.write(reply(Path(self.translate_path(self.path)).read_bytes()))
+
     def copyfile(self, source, output):
         cut = self.server.cut and self.path.endswith(".zip")
         self.server.requested.append(self.path)
@@ -50,7 +61,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 @pytest.fixture
 def server(site, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=site)) as server:
-        server.cut, server.requested = False, []
+        server.cut, server.requested, server.replies = False, [], {}
         monkeypatch.setenv("CDFSL_DOMAINNET_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("CDFSL_CACHE", str(tmp_path))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -84,6 +95,61 @@ def test_a_download_survives_interruption_and_equals_the_unpacked_copy(server, s
         "clipart_train.txt",
     ]
     assert "tensorflow" not in sys.modules
+
+
+PAGE = b"<!DOCTYPE html>\n<html><body>Please sign in</body></html>"
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "words"),
+    [
+        ("clipart.zip", lambda _: PAGE, "is a web page"),
+        ("clipart.zip", lambda content: content[:-500], "not a whole zip archive"),
+        ("clipart.zip", lambda content: content[:500] + bytes(50) + content[550:], "is damaged at"),
+        ("clipart_test.txt", lambda _: PAGE, "is a web page"),
+        ("clipart_test.txt", lambda content: content[:-9], "is not a list .* at line 27"),
+        ("clipart_train.txt", lambda _: b"", "is empty"),
+    ],
+)
+def test_a_bad_download_is_refused_and_not_kept(server, name, reply, words):
+    server.replies[name] = reply
+    with pytest.raises(UserError, match=f"{name} .*{words}"):
+        decoded("test")
+    server.replies.clear()
+    assert len(decoded("test")) == 24
+
+
+def test_a_stalled_download_ends(server, monkeypatch):
+    monkeypatch.setattr(domainnet_download, "_SILENT_SECONDS", 0.5)
+    given_up = threading.Event()
+    server.replies["clipart.zip"] = lambda content: b"" if given_up.wait(20) else content
+    with pytest.raises(UserError, match=r"clipart\.zip .*stalled"):
+        decoded("test")
+    given_up.set()
+
+
+def test_the_home_sites_files_must_be_the_published_ones(server, site, monkeypatch):
+    paths = [site / "groundtruth/clipart.zip", *site.glob("domainnet/txt/clipart*")]
+    published = {path.name: (path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest()) for path in paths}
+    monkeypatch.setattr(domainnet_download, "_PUBLISHED", published)
+    monkeypatch.setattr(domainnet_download, "_HOME", f"http://127.0.0.1:{server.server_port}")
+    for reply, words in (
+        (lambda content: content.partition(b"\n")[2], "bytes, not the published"),
+        (lambda content: content * 2, "longer than the published"),
+        (lambda content: content.replace(b" 7", b" 8"), "published SHA-256"),
+    ):
+        server.replies["clipart_train.txt"] = reply
+        with pytest.raises(UserError, match=words):
+            decoded("test")
+    server.replies.clear()
+    assert len(decoded("test")) == 24
+
+
+def test_a_web_page_put_in_place_by_hand_is_refused(server, tmp_path):
+    (tmp_path / "domainnet").mkdir()
+    (tmp_path / "domainnet/clipart_test.txt").write_bytes(PAGE)
+    with pytest.raises(UserError, match=r"clipart_test\.txt is a web page\. Delete it"):
+        decoded("test")
 
 
 def test_files_put_in_place_by_hand_need_no_network(server, site, tmp_path):
