@@ -24,10 +24,17 @@ NONE_OF_THESE = "none of these"
 
 def run(options: Namespace) -> int:
     """Returns the exit code."""
+    if options.command in ("export", "report"):
+        runtime.leave_accelerators_alone()
     if options.command in ("train", "eval"):
         runtime.keep_freed_memory()
         if options.distributed or (options.coordinator, options.hosts, options.host_id) != (None, None, None):
-            hosts.join(options.coordinator, options.hosts, options.host_id)
+            with hosts.joined(options.coordinator, options.hosts, options.host_id):
+                return _run(options)
+    return _run(options)
+
+
+def _run(options: Namespace) -> int:
     if hasattr(options, "out"):
         files.require_writable(options.out)
     action = {

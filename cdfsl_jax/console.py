@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Iterable
 
-import jax
 from tqdm import tqdm
+
+from cdfsl_jax import hosts
 
 
 def say(message: str) -> None:
-    if jax.process_index() == 0:
+    if hosts.is_first():
         (tqdm.write if sys.stderr.isatty() else print)(message, file=sys.stderr)
 
 
@@ -23,5 +24,5 @@ def progress_bar(name: str, total: int, unit: str, done: int = 0, over: Iterable
         mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file keeps every redraw
         bar_format=None if sys.stderr.isatty() else "{l_bar}{r_bar}\n",
         dynamic_ncols=True,
-        disable=jax.process_index() != 0,
+        disable=not hosts.is_first(),
     )

@@ -41,7 +41,9 @@ def run(
     pretrained = runs.load(settings["model"]["pretrained"]) if settings["model"]["pretrained"] else None
     plan = planning.make(settings, pretrained.model if pretrained else None)
     start = _starting_state(plan, settings, pretrained)
+    console.say(runtime.describe_devices())
     data = _load_data(plan)
+    hosts.wait_for_hosts("data loaded")
     workdir.require_same_run(folder, settings, _fingerprints(data.training))
     if finished := _finished_results(folder, data):
         console.say(f"{folder} is already finished.")

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 import cdfsl_jax
+from cdfsl_jax import files
 from tests import support
 
 
@@ -54,14 +55,18 @@ atexit.register(lambda: print("largest read", largest[0], file=sys.stderr))
 """
 
 
-def start_hosts(arguments, preludes):
+def start_hosts(arguments, preludes, **environment):
+    """The hosts share one compilation cache. A variable given as None is left unset."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         flags = [*arguments, f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--hosts=2"]
-    return [
-        support.start([*flags, f"--host-id={n}"], prelude, JAX_NUM_CPU_DEVICES="2")
-        for n, prelude in enumerate(preludes)
-    ]
+    usual = {
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_COMPILATION_CACHE_DIR": str(files.cache_dir("compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
+    }
+    environment = {name: value for name, value in (usual | environment).items() if value is not None}
+    return [support.start([*flags, f"--host-id={n}"], prelude, **environment) for n, prelude in enumerate(preludes)]
 
 
 @pytest.mark.parametrize("config", ["ssl", "contrastive"])
@@ -69,9 +74,8 @@ def test_two_hosts_with_one_killed_and_the_job_resumed(config, data, tmp_path):
     arguments = support.train_arguments(config, overrides(config, data), tmp_path / "run")
     survivor, victim = start_hosts(arguments, [KILL_AT.format(None), KILL_AT.format((1, 5))])
     killed = support.finish(victim)
-    survivor.kill()  # as a scheduler would
-    support.finish(survivor)
     assert killed.code == -9, killed.err
+    support.finish(survivor).refused("another host has died")
     first, second = map(support.finish, start_hosts(arguments, [COUNT_READS] * 2))
     assert (first.code, second.code) == (0, 0), first.err + second.err
     assert "at step 3" in first.err and "accuracy" in first.out
@@ -90,3 +94,11 @@ def test_a_checkpoint_of_two_hosts_resumes_on_one_device(data, tmp_path):
     assert (tmp_path / "run/checkpoints/9").exists()
     cdfsl_jax.train("ssl:folders,small", overrides("ssl", data), tmp_path / "run")
     assert_like_one_device("ssl", data, tmp_path / "run", devices=1)
+
+
+def test_sigterm_on_one_host_saves_and_stops_both(data, tmp_path):
+    arguments = support.train_arguments("ssl", overrides("ssl", data), tmp_path / "run")
+    preludes = [KILL_AT.format(place).replace("SIGKILL", "SIGTERM") for place in (None, (0, 1))]
+    for host in map(support.finish, start_hosts(arguments, preludes)):
+        assert (host.code, "Stopped after saving" in host.err) == (143, True), host.err
+    assert (tmp_path / "run/checkpoints/3/seal.json").exists()

@@ -5,8 +5,10 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from cdfsl_jax import hosts
 
-class Interrupted(KeyboardInterrupt):
+
+class Interrupted(hosts.AgreedStop):
     """Training stopped on request, after saving."""
 
     def __init__(self, signal_number: int) -> None:
