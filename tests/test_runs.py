@@ -9,11 +9,14 @@ import filelock
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cdfsl_jax
 from cdfsl_jax.training import loop
+from cdfsl_jax.training.journal import Journal
 from tests import support
 
 
@@ -28,6 +31,18 @@ def train(command, data, tmp_path):
 @pytest.fixture
 def finished(trained, tmp_path):
     return Path(shutil.copytree(trained, tmp_path / "run"))
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    class Bucket(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + path.removeprefix("gs://").strip("/")
+
+    monkeypatch.setattr(type(backend.fsspec_backend), "_get_filesystem", lambda *_: Bucket())
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    return Bucket()
 
 
 def contents(folder):
@@ -65,6 +80,10 @@ def test_killed_in_either_stage_or_while_saving_the_result_is_identical(trained,
     assert "Resuming episodic at step 3" in train().err
     support.assert_same_weights(trained.workdir, tmp_path / "run")
     assert json.loads((tmp_path / "run/results.json").read_text())["results"] == trained.results["results"]
+    events = EventAccumulator(f"{tmp_path}/run/tensorboard").Reload()
+    assert [[scalar.step for scalar in events.Scalars(f"{name}/loss")] for name in ("pretrain", "episodic")] == [
+        [6]
+    ] * 2
 
 
 def test_streaming_gives_the_same_weights_as_resident_data(trained, train, tmp_path):
@@ -152,6 +171,16 @@ def test_a_full_disk_loses_no_finished_stage(trained, train, tmp_path, monkeypat
     support.assert_same_weights(trained.workdir, tmp_path / "run")
 
 
+def test_a_write_that_fails_inside_orbax_prints_its_message_alone(data, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
+    cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data, budget=0), tmp_path / "decodes")
+    arguments = support.train_arguments("ssl", support.tiny("ssl", data), tmp_path / "run")
+    stopped = support.finish(support.start(arguments, limit, JAX_COMPILATION_CACHE_DIR=str(tmp_path / "compiled")))
+    stopped.refused("Cannot write a checkpoint", "File too large.")
+    usual = ("Devices:", "Data:", "Work directory:", "pretrain:")
+    assert len([line for line in stopped.err.splitlines() if line and not line.startswith(usual)]) == 2, stopped.err
+
+
 def test_two_runs_cannot_share_a_directory(train, tmp_path):
     with filelock.FileLock(tmp_path / "run/.lock"):
         train().refused("Another run is using")
@@ -179,25 +208,24 @@ def test_a_shared_stage_is_trained_once_and_changes_nothing(trained, command, da
 
 
 def test_tensorboard_reads_the_metrics(trained):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    events = reader.EventAccumulator(f"{trained.workdir}/tensorboard").Reload()
+    events = EventAccumulator(f"{trained.workdir}/tensorboard").Reload()
     line = json.loads(Path(trained, "metrics.jsonl").read_text().splitlines()[0])
     (scalar,) = events.Scalars("pretrain/rotation/loss")
     assert (scalar.step, scalar.value) == (line["step"], pytest.approx(line["rotation/loss"]))
 
 
-def test_the_work_directory_may_be_a_bucket_path(data, monkeypatch):
+def test_the_work_directory_may_be_a_bucket_path(data, bucket):
     """Untrained, since Orbax would write its checkpoints past this stand-in."""
-
-    class Bucket(MemoryFileSystem):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return "/" + path.removeprefix("gs://").strip("/")
-
-    monkeypatch.setattr(type(backend.fsspec_backend), "_get_filesystem", lambda *_: Bucket())
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
     run = cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data, budget=0), "gs://bucket/run")
-    assert run.workdir == "gs://bucket/run" and Bucket().exists("/bucket/run/report.html")
+    assert run.workdir == "gs://bucket/run" and bucket.exists("/bucket/run/report.html")
     assert cdfsl_jax.evaluate(run)["results"] == run.results["results"]
     with pytest.raises(cdfsl_jax.UserError, match="different config"):
         cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data), "gs://bucket/run")
+
+
+def test_a_bucket_gets_the_event_file(bucket, tmp_path):
+    with Journal(epath.Path("gs://bucket/logs")) as journal:
+        journal.record("pretrain", 10, {"loss": 2.0})
+    (name,) = bucket.find("/bucket/logs/tensorboard")
+    (tmp_path / Path(name).name).write_bytes(bucket.cat(name))
+    assert [scalar.value for scalar in EventAccumulator(str(tmp_path)).Reload().Scalars("pretrain/loss")] == [2.0]

@@ -1,7 +1,14 @@
 """Orbax checkpoints. They hold host arrays, so they restore on any number of devices and hosts."""
 
+import contextlib
 import dataclasses
+import functools
+import logging
+import os
+import re
+import sys
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -51,15 +58,16 @@ class Checkpoints:
     def save(self, number: int, snapshot: Snapshot) -> None:
         path, (tree, header) = self._folder / str(number), snapshot.as_tree_and_header()
         state = ocp.args.PyTreeSave(tensor_file.unflatten(tensor_file.flatten(tree)))  # without empty branches
+        items = ocp.args.Composite(state=state, header=ocp.args.JsonSave(header))
         try:
-            self._orbax.save(path, args=ocp.args.Composite(state=state, header=ocp.args.JsonSave(header)), force=True)
+            with _quietly():
+                self._orbax.save(path, args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            cause = str(error).split(" [")[0]
             raise UserError(
-                f"Cannot write a checkpoint in {self._folder}: {cause}\nEarlier checkpoints are intact. "
+                f"Cannot write a checkpoint in {self._folder}: {_cause(error)}.\nEarlier checkpoints are intact. "
                 "Free some space or restore write access, and run the same command again."
             ) from error
-        if jax.process_index() == 0:
+        if hosts.is_first():
             files.write_json(path / _SEAL, {"format": _FORMAT, "checksum": _checksum(path)})
             kept = [sealed for sealed in self._sealed() if int(sealed.name) <= number][:_KEPT]
             for other in self._folder.glob("[0-9]*"):
@@ -83,6 +91,37 @@ class Checkpoints:
         """Newest first."""
         found = [seal.parent for seal in self._folder.glob(f"*/{_SEAL}") if seal.parent.name.isdigit()]
         return sorted(found, key=lambda path: -int(path.name))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Orbax logs a traceback on each thread that a failed write passes through, and then raises the error anyway."""
+    _drop_late_writes_errors()
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@functools.cache
+def _drop_late_writes_errors() -> None:
+    """After a failed save, each write still under way reports to a closed event loop, and TensorStore prints that."""
+    show = sys.excepthook
+
+    def show_others(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        from_a_callback = traceback and traceback.tb_frame.f_code.co_name == "call_soon_threadsafe"
+        if not from_a_callback:
+            show(kind, error, traceback)
+
+    sys.excepthook = show_others
+
+
+def _cause(error: Exception) -> str:
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
+    return getattr(error, "strerror", None) or str(error).split(" [")[0]
 
 
 def _checksum(folder: epath.Path) -> str:

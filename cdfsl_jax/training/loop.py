@@ -46,16 +46,17 @@ def train(
     snapshot = checkpoints.latest() or Snapshot(start)
     if (snapshot.stage or snapshot.step) and snapshot.stage < len(schedule.stages):
         console.say(f"Resuming {schedule.stages[snapshot.stage].name} at step {snapshot.step:,}.")
-    for number, stage in list(enumerate(schedule.stages))[snapshot.stage :]:
-        if shared and (found := shared.find(number)):
-            console.say(f"Taking {stage.name} from {shared.folder}.")
-            snapshot = found
-            continue
-        resident = feed.make_resident({name: data[name] for name in stage.splits}, device_gigabytes)
-        snapshot = _StageRun(schedule, data, resident, checkpoints, Journal(folder, snapshot.log), snapshot).finish()
-        if shared and jax.process_index() == 0:
-            shared.keep(number, snapshot)
-    Journal(folder, snapshot.log).write()
+    with Journal(folder, snapshot.log) as journal:
+        for number, stage in list(enumerate(schedule.stages))[snapshot.stage :]:
+            if shared and (found := shared.find(number)):
+                console.say(f"Taking {stage.name} from {shared.folder}.")
+                snapshot = found
+                journal.restart(found.log)
+                continue
+            resident = feed.make_resident({name: data[name] for name in stage.splits}, device_gigabytes)
+            snapshot = _StageRun(schedule, data, resident, checkpoints, journal, snapshot).finish()
+            if shared and hosts.is_first():
+                shared.keep(number, snapshot)
     return snapshot
 
 
