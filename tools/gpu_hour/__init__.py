@@ -1,0 +1,1 @@
+"""What is worth measuring on an accelerator, in slices that resume."""
