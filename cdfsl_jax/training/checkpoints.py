@@ -1,6 +1,5 @@
 """Orbax checkpoints. They hold host arrays, so they restore on any number of devices and hosts."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,7 +7,6 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -59,9 +57,9 @@ class Checkpoints:
         path, (tree, header) = self._folder / str(number), snapshot.as_tree_and_header()
         state = ocp.args.PyTreeSave(tensor_file.unflatten(tensor_file.flatten(tree)))  # without empty branches
         items = ocp.args.Composite(state=state, header=ocp.args.JsonSave(header))
+        _silence_echoes_of_failed_saves()
         try:
-            with _quietly():
-                self._orbax.save(path, args=items, force=True)
+            self._orbax.save(path, args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             raise UserError(
                 f"Cannot write a checkpoint in {self._folder}: {_cause(error)}.\nEarlier checkpoints are intact. "
@@ -93,29 +91,20 @@ class Checkpoints:
         return sorted(found, key=lambda path: -int(path.name))
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Orbax logs a traceback on each thread that a failed write passes through, and then raises the error anyway."""
-    _drop_late_writes_errors()
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)
-
-
 @functools.cache
-def _drop_late_writes_errors() -> None:
-    """After a failed save, each write still under way reports to a closed event loop, and TensorStore prints that."""
-    show = sys.excepthook
+def _silence_echoes_of_failed_saves() -> None:
+    """For the rest of the process, since writes still under way repeat a save's error after it has been raised."""
+    show = sys.unraisablehook
 
-    def show_others(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        from_a_callback = traceback and traceback.tb_frame.f_code.co_name == "call_soon_threadsafe"
-        if not from_a_callback:
-            show(kind, error, traceback)
+    def show_others(report: Any) -> None:
+        if str(report.exc_value) != "Event loop is closed":  # TensorStore, calling back to the save's loop
+            show(report)
 
-    sys.excepthook = show_others
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and "orbax" in record.pathname)  # each of Orbax's threads logs the traceback
+
+    sys.unraisablehook = show_others
+    logging.getLogger("absl").addFilter(is_news)
 
 
 def _cause(error: Exception) -> str:
