@@ -1,8 +1,10 @@
 """Images decoded once into a uint8 file that notices changed sources and its own damage."""
 
+import base64
+import collections
 import dataclasses
-import hashlib
 import json
+import os
 import zlib
 from pathlib import Path
 
@@ -11,11 +13,12 @@ import numpy as np
 from jaxtyping import Int, UInt8, UInt64
 
 from cdfsl_jax import console, files
+from cdfsl_jax.data import copies
 from cdfsl_jax.data.images import BrokenImage, Framing
 from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import abridged, require
 
-_VERSION = 1  # raise it when the reader's output or this layout changes
+_VERSION = 2  # raise it when the reader's output or this layout changes
 _TRAILER = 8  # the file is pixels, then a JSON index, then the index's length
 
 
@@ -30,11 +33,16 @@ class ImageSet:
     names: np.ndarray
     labels: Int[np.ndarray, "n"]  # positions in `classes`; all zero without labels
     classes: tuple[str, ...]
-    digests: UInt64[np.ndarray, "n"]  # of the pixels
+    signatures: copies.Signatures
     broken: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def digests(self) -> UInt64[np.ndarray, "n"]:
+        """Of the exact pixels."""
+        return copies.digests(self.signatures)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -59,9 +67,8 @@ class ImageSet:
         return files.digest([[Path(name).name for name in self.names], self.labels.tolist(), self.classes])
 
     def select(self, keep: np.ndarray) -> "ImageSet":
-        return dataclasses.replace(
-            self, rows=self.rows[keep], names=self.names[keep], labels=self.labels[keep], digests=self.digests[keep]
-        )
+        columns = ("rows", "names", "labels", "signatures")
+        return dataclasses.replace(self, **{name: getattr(self, name)[keep] for name in columns})
 
     def take(self, index: Int[np.ndarray, "batch"]) -> UInt8[np.ndarray, "batch size size 3"]:
         images = np.empty((len(index), *self.image_shape), np.uint8)
@@ -74,15 +81,13 @@ class ImageSet:
 
 def decoded(listing: Listing, framing: Framing) -> ImageSet:
     """The listing's readable images. Broken files are named and skipped; a set that is mostly broken is refused."""
-    folder = files.cache_dir("images") / files.digest([_VERSION, listing.origin, dataclasses.astuple(framing)])
+    *geometry, reading = dataclasses.astuple(framing)
+    folder = files.cache_dir("images") / files.digest([_VERSION, listing.origin, geometry])
     folder.mkdir(parents=True, exist_ok=True)
-    file = folder / listing.signature()
-    with filelock.FileLock(folder / "lock"):
-        index = _verified_index(file)
-        if index is None:
-            _tidy(folder)
-            index = _build(file, listing, framing)
-        file.touch()
+    file = folder / files.digest([listing.signature(), reading])  # a range changes with the images, and is tidied alike
+    index = _index(file, listing, framing)
+    os.utime(file)
+    listing.remark(index["tally"])
     kept, broken = index["kept"], tuple(index["broken"])
     counted = f"{len(broken):,} of the {len(listing.names):,} images in {listing.origin}"
     require(len(kept) >= len(broken), f"{counted} cannot be read:{abridged(broken)}")
@@ -97,17 +102,34 @@ def decoded(listing: Listing, framing: Framing) -> ImageSet:
         names=np.array(listing.names, object)[kept],
         labels=labels[kept].astype(np.int32),
         classes=tuple(classes.tolist()) if listing.labels else (),
-        digests=np.array(index["digests"], np.uint64),
+        signatures=np.frombuffer(base64.b64decode(index["signatures"]), np.uint8).reshape(-1, copies.SIGNATURE_BYTES),
         broken=broken,
     )
 
 
+def _index(file: Path, listing: Listing, framing: Framing) -> dict:
+    """Only building takes the lock, so hosts that share a cache check it at the same time."""
+    while True:
+        checked = _inode(file)
+        if index := _verified_index(file):
+            return index
+        with filelock.FileLock(file.parent / "lock"):
+            if _inode(file) == checked:  # otherwise another process has built it meanwhile
+                _tidy(file.parent)
+                return _build(file, listing, framing)
+
+
+def _inode(file: Path) -> int | None:
+    return file.stat().st_ino if file.exists() else None
+
+
 def _build(file: Path, listing: Listing, framing: Framing) -> dict:
-    index: dict = {"kept": [], "digests": [], "broken": []}
+    index: dict = {"kept": [], "broken": [], "tally": collections.Counter()}
+    signatures = bytearray()
     bar = console.progress_bar(f"decoding {listing.origin}", len(listing.names), "image")
     crc = 0
     with files.replacing(file) as scratch, scratch.open("wb") as out, bar:
-        for position, image in enumerate(listing.read(framing)):
+        for position, image in enumerate(listing.read(framing, index["tally"])):
             bar.update()
             if isinstance(image, BrokenImage):
                 index["broken"].append(str(image))
@@ -115,7 +137,8 @@ def _build(file: Path, listing: Listing, framing: Framing) -> dict:
             out.write(image.data)
             crc = zlib.crc32(image.data, crc)
             index["kept"].append(position)
-            index["digests"].append(int.from_bytes(hashlib.sha256(image.data).digest()[:8]))
+            signatures += copies.signatures(image[None]).tobytes()
+        index["signatures"] = base64.b64encode(signatures).decode()
         text = json.dumps(index).encode()
         tail = text + len(text).to_bytes(_TRAILER)
         out.write(tail + zlib.crc32(tail, crc).to_bytes(4, "little"))

@@ -1,17 +1,26 @@
 """A list of images that have not been read yet, and reading it in parallel."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from cdfsl_jax import files, runtime
-from cdfsl_jax.data.images import BrokenImage, Framing, ImageLike, read_image
+from cdfsl_jax import console, files, runtime
+from cdfsl_jax.data import depth
+from cdfsl_jax.data.images import PAGES, BrokenImage, Framing, ImageLike, read_image
+from cdfsl_jax.data.samples import UnclearBands
 
 _IMAGES_A_TASK = 16
+_DOUBTS = {
+    depth.ALONE: "had no range from examples or a pool of the same kind, so each was scaled by its own. "
+    "Answers that rest on brightness need examples of that kind.",
+    depth.OUTSIDE: "lay far outside the range of the examples or the pool, and read as mostly black or white. "
+    "Check their units.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Listing:
     labels: Sequence[str] | None
     fetch: Callable[[str], ImageLike] = Path
     version: str | None = None  # set where the names are not paths of files
+    passed_over: Sequence[str] = ()  # files among the images that are of other kinds
 
     @property
     def class_sizes(self) -> dict[str, int]:
@@ -34,17 +44,50 @@ class Listing:
         labels = None if self.labels is None else [self.labels[index] for index in keep]
         return dataclasses.replace(self, names=[self.names[index] for index in keep], labels=labels)
 
-    def read(self, framing: Framing) -> Iterator[np.ndarray | BrokenImage]:
-        """Each image in order, or the reason it cannot be read. Only a few are held at a time."""
+    def counts(self) -> str:
+        """Such as "25 images of 5 classes (3 to 8 each)"."""
+        sizes, images = self.class_sizes.values(), counted(len(self.names), "image")
+        if len(sizes) < 2:
+            return f"{images} of 1 class" if sizes else images
+        each = f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"
+        return f"{images} of {len(sizes):,} classes ({each} each)"
 
-        def attempt(name: str) -> np.ndarray | BrokenImage:
+    def read(
+        self, framing: Framing, tally: collections.Counter[str] | None = None
+    ) -> Iterator[np.ndarray | BrokenImage]:
+        """Each image in order, or the reason it cannot be read. Only a few are held at a time.
+
+        At the end it says what was passed over or is in doubt, unless the caller takes that in a `tally`.
+        """
+        total = collections.Counter[str]() if tally is None else tally
+        for images, counts in self._read_in_tasks(framing):
+            total.update(counts)
+            yield from images
+        if tally is None:
+            self.remark(total)
+
+    def remark(self, tally: Mapping[str, int]) -> None:
+        suffixes = collections.Counter(Path(name).suffix.lower() or "no suffix" for name in self.passed_over)
+        kinds = ", ".join(suffix for suffix, _ in suffixes.most_common(3)) + ", ..." * (len(suffixes) > 3)
+        passed = [f"{counted(len(self.passed_over), 'other file')} ({kinds})"] if suffixes else []
+        passed += [f"{counted(tally[PAGES], 'page')} after an image's first"] if tally.get(PAGES) else []
+        if passed:
+            console.say(f"Passed over in {self.origin}: {' and '.join(passed)}.")
+        for doubt, text in _DOUBTS.items():
+            if tally.get(doubt):
+                console.say(f"{counted(tally[doubt], 'deep image')} in {self.origin} {text}")
+
+    def _read_in_tasks(self, framing: Framing) -> Iterator[tuple[list[np.ndarray | BrokenImage], Mapping[str, int]]]:
+        def attempt(name: str, tally: collections.Counter[str]) -> np.ndarray | BrokenImage:
             try:
-                return read_image(self.fetch(name), framing)
+                with naming(name):
+                    return read_image(self.fetch(name), framing, tally)
             except BrokenImage as error:
-                return BrokenImage(f"{name}: {error}")
+                return BrokenImage(str(error))  # without the traceback, which holds the pixels
 
-        def attempt_all(names: Sequence[str]) -> list[np.ndarray | BrokenImage]:
-            return [attempt(name) for name in names]
+        def attempt_all(names: Sequence[str]) -> tuple[list[np.ndarray | BrokenImage], Mapping[str, int]]:
+            tally = collections.Counter[str]()
+            return [attempt(name, tally) for name in names], tally
 
         workers = min(runtime.cores(), 16)
         pending: collections.deque[Future] = collections.deque()
@@ -52,9 +95,22 @@ class Listing:
             for start in range(0, len(self.names), _IMAGES_A_TASK):
                 pending.append(pool.submit(attempt_all, self.names[start : start + _IMAGES_A_TASK]))
                 if len(pending) > 4 * workers:
-                    yield from pending.popleft().result()
+                    yield pending.popleft().result()
             for task in pending:
-                yield from task.result()
+                yield task.result()
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts the image's name before the cause of its error."""
+    try:
+        yield
+    except (BrokenImage, UnclearBands) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -1,13 +1,15 @@
 """From the config's `data` section to a listing for each split."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import numpy as np
 
-from cdfsl_jax.data import demo, domainnet, folders, miniimagenet, prepared
+from cdfsl_jax.data import demo, domainnet, folders, label_tables, miniimagenet, prepared, table_listings
 from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import require, require_known
+from cdfsl_jax.files import PathLike
 
 PRESETS = ("demo", "folders", "miniimagenet", "domainnet")
 SPLITS = SOURCE, POOL, VAL, TEST = "source", "unlabelled", "val", "test"
@@ -18,7 +20,7 @@ class DataSpec:
     preset: str = "demo"
     root: str = ""  # miniImageNet, or an unpacked DomainNet
     target: str = "sketch"  # DomainNet's target domain
-    # Each is a folder or tfds:NAME, and takes the place of the preset's own split.
+    # Each is a folder, a table of labels or tfds:NAME, and takes the place of the preset's own split.
     source: str = ""
     unlabelled: str = ""
     val: str = ""
@@ -46,10 +48,19 @@ def find(spec: DataSpec, split: str) -> Listing | None:
     return dataclasses.replace(_some_classes(listing, spec.pool_classes), labels=None)
 
 
-def at(location: str, labelled: bool = True) -> Listing:
+def at(location: PathLike, labelled: bool = True) -> Listing:
+    """The images of a folder, a table of paths and labels, or tfds:NAME. It serves for support sets too."""
+    location = os.fspath(location)
     if location.startswith("tfds:"):
         return prepared.listing(location.removeprefix("tfds:"), labelled)
-    return folders.labelled(location) if labelled else folders.unlabelled(location)
+    reader = table_listings if is_table(location) else folders
+    return reader.labelled(location) if labelled else reader.unlabelled(location)
+
+
+def is_table(location: PathLike) -> bool:
+    suffix = "" if Path(location).is_dir() else Path(location).suffix.lower()
+    require(suffix not in (".xlsx", ".xls", ".ods", ".numbers"), f'{location} is a workbook. Save it as "CSV UTF-8".')
+    return suffix in label_tables.SUFFIXES
 
 
 def _of_preset(spec: DataSpec, split: str) -> Listing | None:
