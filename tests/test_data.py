@@ -1,5 +1,7 @@
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -62,6 +64,26 @@ def test_damaged_cache_is_rebuilt(folder, damage):
     expected = everything(images)
     images.file.write_bytes(damage(images.file.read_bytes()))
     np.testing.assert_array_equal(everything(decoded(folder)), expected)
+
+
+@pytest.mark.parametrize("built", [True, False])
+def test_hosts_check_a_shared_cache_at_the_same_time(folder, monkeypatch, built):
+    """Without a cache, all three find that out together. One builds it, and the other two check it together."""
+    if built:
+        decoded(folder)
+    together = {False: threading.Barrier(3), True: threading.Barrier(3 if built else 2)}
+    verify, build, builds = cache._verified_index, cache._build, []
+
+    def verify_together(file):
+        index = verify(file)
+        together[index is not None].wait(timeout=20)
+        return index
+
+    monkeypatch.setattr(cache, "_verified_index", verify_together)
+    monkeypatch.setattr(cache, "_build", lambda *arguments: builds.append(1) or build(*arguments))
+    with ThreadPoolExecutor(3) as hosts:
+        assert len({images.fingerprint for images in hosts.map(decoded, [folder] * 3)}) == 1
+    assert len(builds) == (not built)
 
 
 def test_broken_files_are_skipped_and_listed_until_they_are_most(folder, capsys):

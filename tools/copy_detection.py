@@ -5,6 +5,7 @@ python -m tools.copy_detection DIR... [--size 84]
 
 import argparse
 import io
+import time
 
 import numpy as np
 from PIL import Image
@@ -50,13 +51,26 @@ def measure(folder: str, framing: Framing, count: int, show: bool) -> list[str]:
     return [*cells, " / ".join(str(len(places)) for places in repeats)]
 
 
+def search_seconds(training: int = 500_000, test: int = 20_000) -> float:
+    """Processor time to match random signatures, with a copy of each test image among the training images."""
+    signed = np.random.default_rng(0).integers(0, 256, (training, copies.SIGNATURE_BYTES), np.uint8)
+    among = signed[:test].copy()
+    among[:, [0, 20]] ^= 7  # other pixels, and three other signs
+    began = time.process_time()
+    copies.matches(signed, among)
+    return time.process_time() - began
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+")
+    parser.add_argument("folders", nargs="*")
+    parser.add_argument("--time", action="store_true", help="time 500,000 images against 20,000")
     parser.add_argument("--size", type=int, default=84)
     parser.add_argument("--count", type=int, default=400, help="images of each folder that are copied")
     parser.add_argument("--pairs", action="store_true", help="print the matches within each folder, to look at")
     options = parser.parse_args()
+    if options.time:
+        return print(f"{search_seconds():.1f} s")
     print(" | ".join(["folder", "images", *CHANGES, "matches within"]))
     for folder in options.folders:
         print(

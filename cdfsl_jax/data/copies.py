@@ -23,10 +23,11 @@ _DIGEST, _SIGNS, _COLOUR, _CONTRAST = slice(0, 8), slice(8, 40), slice(40, 43), 
 _TONE_WAVES, _COLOUR_WAVES = 12, 5  # half waves across the picture
 _YCC = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 
-_SIGNS_APART, _SIGNS_APART_TO_CONFIRM = 14, 24
+_SIGNS_APART, _SIGNS_APART_TO_CONFIRM = 12, 24
 _COLOUR_APART, _CONTRAST_APART = 4, 6  # in levels, and in sixteenths of a doubling
 _LEAST_CONTRAST = 48  # a flatter picture has no pattern to recognise, and matches only exactly
-_CELLS, _CELL_APART = 32, 16  # to confirm, pixels are compared in so many cells a side, to so many levels
+_CELLS, _CELL_APART = 32, 14  # to confirm, pixels are compared in so many cells a side, to so many levels
+_MOST_DISPUTED = 4
 _SORTS, _NEIGHBOURS, _CANDIDATES = 32, 2, 4
 _BATCH = 256
 
@@ -63,7 +64,7 @@ def exact_matches(signed: Signatures, among: Signatures) -> Index:
 def matches(signed: Signatures, among: Signatures, pixels: tuple[Take, Take] | None = None) -> Index:
     """For each image, the place in `among` of a copy of it, or -1.
 
-    Give the `pixels` of both wherever a match removes an image: they also tell apart pictures that differ in one detail.
+    Give the `pixels` of both where they are at hand: only they tell apart pictures that differ in one detail.
     """
     found = exact_matches(signed, among)
     rest = np.flatnonzero(found < 0)
@@ -77,19 +78,41 @@ def matches(signed: Signatures, among: Signatures, pixels: tuple[Take, Take] | N
     return found
 
 
-def groups(signed: Signatures, pixels: Take | None = None) -> Index:
-    """For each image, the place of the first of its copies, which may be itself."""
-    from scipy.sparse import coo_array, csgraph  # slow to import
+def groups(signed: Signatures, pixels: Take | None = None, labels: Index | None = None) -> Index:
+    """For each image, the place of the first of its copies, which may be itself.
 
+    Many lookalikes under several `labels`, such as filled-in forms, are not copies: their details are the classes.
+    """
     original = exact_matches(signed, signed)
     distinct = np.unique(original)
+    leader, unsettled = original, distinct
+    while len(unsettled):
+        joined = _joined(signed, unsettled, pixels)
+        leader = joined[leader]
+        # In a larger group, an image's few candidates may all have been of its own part.
+        unsettled = np.unique(leader) if np.bincount(joined).max() >= _CANDIDATES else unsettled[:0]
+    if labels is None:
+        return leader
+    many = np.bincount(leader[distinct], minlength=len(signed))[leader] > _MOST_DISPUTED
+    return np.where(many & disputed(leader, labels), original, leader)
+
+
+def disputed(grouped: Index, labels: Index) -> Bool[np.ndarray, "n"]:
+    """Whether each image's group holds more than one label."""
+    return np.isin(grouped, grouped[labels != labels[grouped]])
+
+
+def _joined(signed: Signatures, places: Index, pixels: Take | None) -> Index:
+    """For each image, the first of those that a chain of matches among `places` leads to."""
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
     limit = _SIGNS_APART_TO_CONFIRM if pixels else _SIGNS_APART
-    pairs = distinct[np.stack(_near_pairs(signed[distinct], signed[distinct], limit))]
+    pairs = places[np.stack(_near_pairs(signed[places], signed[places], limit))]
     first, second = np.unique(np.sort(pairs[:, pairs[0] != pairs[1]], axis=0), axis=1)
     same = _confirmed(first, second, pixels, pixels) if pixels else np.ones(len(first), bool)
     links = coo_array((same[same], (first[same], second[same])), shape=(len(signed),) * 2)
     component = csgraph.connected_components(links, directed=False)[1]
-    return np.unique(component, return_index=True)[1][component][original]
+    return np.unique(component, return_index=True)[1][component]
 
 
 def _reduced(image: UInt8[np.ndarray, "size size 3"], basis: Float[np.ndarray, "k size"]) -> Float[np.ndarray, "k k 3"]:
@@ -148,18 +171,26 @@ def _confirmed(first: Index, second: Index, take_first: Take, take_second: Take)
     for start in range(0, len(first), _BATCH):
         part = slice(start, start + _BATCH)
         pairs = zip(take_first(first[part]), take_second(second[part]), strict=True)
-        same[part] = [_largest_difference(*pair) <= _CELL_APART for pair in pairs]
+        same[part] = [_agree_in_detail(*pair) for pair in pairs]
     return same
 
 
-def _largest_difference(first: UInt8[np.ndarray, "size size 3"], second: UInt8[np.ndarray, "size size 3"]) -> float:
-    """In tone and in any one cell, apart from what a slight blur or shift of the whole picture explains."""
-    first, second = (_reduced(image, _cell_means(len(image))) @ _YCC[0] for image in (first, second))
-    padded = np.pad(first + second, 1, "edge")
-    middle = padded[1:-1, 1:-1]
-    beside = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
-    changes, difference = np.stack([(side - middle).ravel() for side in beside], 1), (first - second).ravel()
-    return float(np.abs(difference - changes @ np.linalg.lstsq(changes, difference)[0]).max())
+def _agree_in_detail(*pair: UInt8[np.ndarray, "size size 3"]) -> bool:
+    """Whether no cell differs in tone by more than compression and resampling explain."""
+    from scipy import ndimage
+
+    first, second = (_reduced(image, _cell_means(len(image))) @ _YCC[0] for image in pair)
+    both = np.pad(first + second, 1, "edge")
+    up, down, left, right = (
+        np.stack([both[:-2, 1:-1], both[2:, 1:-1], both[1:-1, :-2], both[1:-1, 2:]]) - first - second
+    )
+    ramp = np.linspace(-1, 1, len(first))
+    # Any slight blur, shift or zoom of the whole picture is a sum of these.
+    changes = np.stack([up, down, left, right, (up - down) * ramp[:, None], (left - right) * ramp], -1)
+    resampling = changes @ np.linalg.lstsq(changes.reshape(-1, 6), (first - second).ravel())[0]
+    shared_edges = np.minimum(*(ndimage.morphological_gradient(tones, 3) for tones in (first, second)))
+    allowed = _CELL_APART * len(first) / _CELLS + 0.1 * shared_edges + 0.3 * np.abs(resampling).max()
+    return bool((np.abs(first - second - resampling) <= allowed).all())
 
 
 @functools.cache

@@ -22,10 +22,11 @@ Opened = tuple[Image.Image | Samples, int]  # the first picture, and the number 
 
 # Raster formats only: Pillow would hand PostScript to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF", "ICO", "TGA")
-SHALLOW_SUFFIXES = frozenset(f".{suffix}" for suffix in "jpg jpeg jpe jfif mpo webp gif bmp ico tga".split())
-SUFFIXES = SHALLOW_SUFFIXES | {
-    f".{suffix}" for suffix in "png apng tif tiff btf ppm pgm pbm pnm jp2 j2k jpx avif heic heif dcm dicom ima".split()
-}
+SHALLOW_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".gif", ".bmp", ".ico", ".tga"})
+SUFFIXES = SHALLOW_SUFFIXES.union(
+    {".png", ".apng", ".tif", ".tiff", ".btf", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".jpx"},
+    {".avif", ".heic", ".heif", ".dcm", ".dicom", ".ima"},
+)
 _HEAD = 132  # bytes that tell the formats apart
 
 pillow_heif.register_heif_opener()

@@ -37,6 +37,8 @@ def exact_levels(picture: Samples) -> UInt8[np.ndarray, "height width bands"] | 
         return values
     if values.dtype == bool:
         return values.astype(np.uint8) * 255
+    if values.dtype == np.int8:
+        return values.view(np.uint8) ^ 128
     white = 1 if picture.floating else 65535
     if not 0 <= values.min() < values.max() <= white:
         return None

@@ -16,7 +16,7 @@ warnings.filterwarnings("ignore", module=r"pydicom\.")  # about breaches of the 
 def read(file: BinaryIO) -> tuple[Samples, int]:
     """The first frame in the modality's units, and the number of further frames."""
     dataset = pydicom.dcmread(file)
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+    if "Rows" not in dataset or not any(f"{kind}PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
         raise ValueError("a DICOM file with no picture")
     require_size(dataset.Rows, dataset.Columns)
     frames = int(dataset.get("NumberOfFrames") or 1)
@@ -24,6 +24,8 @@ def read(file: BinaryIO) -> tuple[Samples, int]:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, dataset)[..., :3]
         stored = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+    if dataset.BitsAllocated == 1:
+        return Samples(stored[..., None] > 0, False), frames - 1
     if stored.ndim == 3:
         return Samples(stored, False, info={"icc_profile": dataset.get("ICCProfile")}), frames - 1
     return _grey(dataset, stored), frames - 1

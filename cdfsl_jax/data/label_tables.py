@@ -68,7 +68,7 @@ class LabelTable:
         width = len(self.header.cells) if self.header else 2
         require(
             _width(row.cells) <= width,
-            f"{where} has more cells than the table has columns. Put quotes round a cell that holds {self.separator!r}.",
+            f"{where} has more cells than there are columns. Put quotes round a cell that holds {self.separator!r}.",
         )
         cells = (*row.cells, *[""] * width)
         path, label = (_unguarded(cells[column].strip()) for column in (self.path_column, self.label_column))

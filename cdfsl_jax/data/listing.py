@@ -110,7 +110,7 @@ def naming(name: str) -> Iterator[None]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -64,11 +64,11 @@ def without_copies(images: ImageSet) -> ImageSet:
 
     Among test images, a copy of a query would otherwise be found in the support.
     """
-    first = copies.groups(images.signatures, images.take)
+    first = copies.groups(images.signatures, images.take, images.labels)
     repeats = first != np.arange(len(images))
     if not repeats.any():
         return images
-    disputed = np.isin(first, first[images.labels != images.labels[first]])
+    disputed = copies.disputed(first, images.labels)
     dropped = repeats | disputed
     pairs = [f"{images.names[first[place]]} = {images.names[place]}" for place in np.flatnonzero(repeats)]
     conflict = f", {disputed.sum():,} of them because their labels differ" if disputed.any() else ""
