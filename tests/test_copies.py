@@ -73,8 +73,8 @@ def test_pixels_tell_apart_pictures_that_differ_in_one_detail():
 
 def test_many_lookalikes_under_several_labels_are_not_copies():
     signed = copies.signatures(decode(map(form, range(12))))
-    assert len(set(copies.groups(signed))) <= 4
-    assert len(set(copies.groups(signed, labels=np.arange(12) % 2))) >= 10
+    assert np.bincount(copies.groups(signed)).max() > 4
+    assert np.bincount(copies.groups(signed, labels=np.arange(12) % 2)).max() <= 2
 
 
 def test_a_large_group_of_copies_is_one_group():

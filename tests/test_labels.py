@@ -52,6 +52,11 @@ def test_other_layouts_are_refused_or_left_unlabelled(tmp_path, places, cause):
     assert (len(found.names), found.labels) == (len(places), None)
 
 
+def test_numbered_batches_are_classes_only_for_those_who_ask_for_labels(tmp_path):
+    assert folders.labelled(tree(tmp_path, "subject1", "subject2")).labels == ["subject1", "subject2"]
+    assert folders.labelled_if_possible(tmp_path).labels is None
+
+
 def test_the_level_of_the_classes_can_be_given(tmp_path):
     tree(tmp_path, "photo/cat", "photo/dog", "sketch/cat")
     assert sources.at(f"{tmp_path}@1").labels == ["photo", "photo", "sketch"]
@@ -69,7 +74,7 @@ def test_spellings_of_one_name_are_one_class(tmp_path, capsys):
     assert found.class_sizes == {"cat": 3, "café": 2, "A": 1, "a": 1}
     assert "'cat ' = 'Cat'" in capsys.readouterr().err
     assert found.counts() == "7 images of 4 classes (1 to 3 each)"
-    assert labels.spelled_like(["CAT", "a", "owl"], found.class_sizes) == ["cat", "a", "owl"]
+    assert labels.spelled_like(["CAT.", "\uff43at", "a", "owl"], found.class_sizes) == ["cat", "cat", "a", "owl"]
 
 
 @pytest.fixture

@@ -78,7 +78,9 @@ def labelled_if_possible(folder: PathLike) -> Listing:
     elif all(found.places):
         try:
             classes = found.classes(folder, ())
+            layouts.require_class_like(folder, set(classes))
         except UserError as error:
+            classes = None
             console.say(f"Reading the images without labels. {error}")
     return Listing(folder, found.images, classes, passed_over=found.others)
 

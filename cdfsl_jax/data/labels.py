@@ -13,7 +13,8 @@ _SHORTEST_WORD = 3  # in anything shorter, case has meaning: the letters A and a
 def key(label: str) -> str:
     """The same for all spellings of a name."""
     tidy = " ".join(unicodedata.normalize("NFC", label).split())
-    return tidy.casefold() if sum(map(str.isalpha, tidy)) >= _SHORTEST_WORD else tidy
+    is_word = sum(map(str.isalpha, tidy)) >= _SHORTEST_WORD
+    return unicodedata.normalize("NFKC", tidy).casefold().rstrip(".") if is_word else tidy
 
 
 def merged(labels: Sequence[str], origin: str) -> list[str]:

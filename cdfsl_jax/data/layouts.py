@@ -36,6 +36,14 @@ def class_names(folder: str, places: Collection[Place], levels: Sequence[int] = 
     return {place: "/".join(place[level - 1] for level in levels) for place in places}
 
 
+def require_class_like(folder: str, classes: Collection[str]) -> None:
+    """For folders that nobody has called labelled, where `day1` and `day2` are likelier batches than classes."""
+    require(
+        not all(map(_BATCH_NAME.fullmatch, classes)),
+        f"The folders in {folder} are named like batches. If they are classes, write {folder}@1.",
+    )
+
+
 def _evident_levels(folder: str, places: Collection[Place], level: int) -> tuple[int, ...]:
     """`places` share their folders above `level`."""
     inside = collections.defaultdict(list)
