@@ -1,8 +1,9 @@
 """Data parallelism: one mesh axis over every device of every host."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,9 +12,38 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 Tree = TypeVar("Tree")
 
 
+class _Machine(NamedTuple):
+    mesh: Mesh
+    device_bytes: int | None
+
+
+_stand_ins: list[_Machine] = []
+
+
 @functools.cache
+def _this_machine() -> _Machine:
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return _Machine(Mesh(np.array(jax.devices()), ("data",)), memory.get("bytes_limit"))
+
+
+def _machine() -> _Machine:
+    return _stand_ins[-1] if _stand_ins else _this_machine()
+
+
+@contextlib.contextmanager
+def standing_in(devices: list[Any], memory: int | None) -> Iterator[None]:
+    """Traces and compiles as if for other `devices`, each able to allocate `memory` bytes."""
+    _stand_ins.append(_Machine(Mesh(np.array(devices), ("data",)), memory))
+    jax.clear_caches()  # traces depend on the mesh
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
+        jax.clear_caches()
+
+
 def mesh() -> Mesh:
-    return Mesh(np.array(jax.devices()), ("data",))
+    return _machine().mesh
 
 
 def replicated() -> NamedSharding:
@@ -30,7 +60,7 @@ def device_count() -> int:
 
 def device_bytes() -> int | None:
     """The memory that each accelerator can allocate. A CPU states none."""
-    return (mesh().local_devices[0].memory_stats() or {}).get("bytes_limit")
+    return _machine().device_bytes
 
 
 def on_cpu() -> bool:
@@ -69,6 +99,11 @@ def load_rows(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, row_sh
 def split_rows(tree: Tree) -> Tree:
     """Inside `jit`: spreads the leading axis over the devices, evenly or not."""
     return jax.lax.with_sharding_constraint(tree, by_rows())
+
+
+def share_rows(tree: Tree) -> Tree:
+    """Inside `jit`: gives every device the whole of each array."""
+    return jax.lax.with_sharding_constraint(tree, replicated())
 
 
 def to_host(tree: Tree) -> Tree:

@@ -79,7 +79,7 @@ def _read_out(readout: Pooled, pixels: augment.Pixels) -> Any:
 def batch_size(model: ModelSpec) -> int:
     """It never depends on the number of images, so neither does an image's result, and one program serves all."""
     on_cpu = min(max(_PIXELS_A_CPU_BATCH // model.image_size**2, 4), 64)
-    return parallel.divisible(on_cpu) if parallel.on_cpu() else _IMAGES_AN_ACCELERATOR * jax.device_count()
+    return parallel.divisible(on_cpu) if parallel.on_cpu() else _IMAGES_AN_ACCELERATOR * parallel.device_count()
 
 
 def _run(readout: Pooled, batches: Iterable[tuple[Array, int]]) -> Iterator[Any]:

@@ -175,7 +175,7 @@ def _chunking(classifier: Classifier, items: Any, task: Task) -> _Chunking:
     row = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(items))
     row *= _ACTIVATIONS_A_MAP if isinstance(classifier, OnMaps) else 1
     episode = task.images * (row + 4 * (task.images if classifier.transductive else task.way * task.shot))
-    budget = (_BYTES_A_CPU_CHUNK if parallel.on_cpu() else _BYTES_AN_ACCELERATOR_CHUNK) * jax.device_count()
+    budget = (_BYTES_A_CPU_CHUNK if parallel.on_cpu() else _BYTES_AN_ACCELERATOR_CHUNK) * parallel.device_count()
     count = -(-task.episodes // -(-task.episodes // max(budget // episode, 1)))
     if not parallel.on_lone_cpu():
         return _Chunking(parallel.divisible(count), parallel.divisible(count), threads=1)

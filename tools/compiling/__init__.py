@@ -1,0 +1,1 @@
+"""Compiling the product's programs for accelerators that are not there."""
