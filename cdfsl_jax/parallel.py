@@ -1,11 +1,13 @@
 """Data parallelism: one mesh axis over every device of every host."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -104,6 +106,42 @@ def split_rows(tree: Tree) -> Tree:
 def share_rows(tree: Tree) -> Tree:
     """Inside `jit`: gives every device the whole of each array."""
     return jax.lax.with_sharding_constraint(tree, replicated())
+
+
+@dataclasses.dataclass(frozen=True)
+class Interleaving:
+    """Batches of these sizes as one, in which each device keeps the rows that it has. Concatenation would move them.
+
+    A device holds its share of the first batch, then of the second, and so on. Uneven shares are padded with zeros.
+    """
+
+    sizes: tuple[int, ...]
+
+    def join(self, batches: Sequence[jax.Array]) -> jax.Array:
+        shares = []
+        for batch in batches:
+            padding = [(0, divisible(len(batch)) - len(batch))] + [(0, 0)] * (batch.ndim - 1)
+            shares.append(_by_device(jnp.pad(split_rows(batch), padding)))
+        return _by_row(jnp.concatenate(shares, 1))
+
+    def split(self, joined: jax.Array) -> list[jax.Array]:
+        edges = np.cumsum([divisible(size) // device_count() for size in self.sizes])
+        shares = jnp.split(_by_device(joined), edges[:-1], 1)
+        return [split_rows(_by_row(share)[:size]) for share, size in zip(shares, self.sizes, strict=True)]
+
+    def places(self) -> np.ndarray:
+        """For each joined row, its place in the plain concatenation, or -1 if it is padding."""
+        batches = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes)[:-1])
+        padded = [np.pad(rows, (0, divisible(len(rows)) - len(rows)), constant_values=-1) for rows in batches]
+        return np.concatenate([rows.reshape(device_count(), -1) for rows in padded], 1).ravel()
+
+
+def _by_device(rows: jax.Array) -> jax.Array:
+    return split_rows(rows).reshape(device_count(), -1, *rows.shape[1:])
+
+
+def _by_row(shares: jax.Array) -> jax.Array:
+    return split_rows(shares.reshape(-1, *shares.shape[2:]))
 
 
 def to_host(tree: Tree) -> Tree:

@@ -74,8 +74,9 @@ def _crop(
     rows = resampling(top * (1 - height), height, softness, pixels.shape[1], size)
     columns = resampling(left * (1 - width), width, softness, pixels.shape[2], size)
     columns = jnp.where((flip < settings.flip)[:, None, None], columns[:, ::-1], columns)
-    images = jnp.einsum("byh,bhwc->bywc", rows.astype(dtype), pixels.astype(dtype))
-    return jnp.einsum("bxw,bywc->byxc", columns.astype(dtype), images).astype(jnp.float32) / 255
+    planes = jnp.einsum("byh,bhcw->bycw", rows.astype(dtype), pixels.swapaxes(2, 3).astype(dtype))
+    planes = jnp.einsum("bycw,bxw->bycx", planes, columns.astype(dtype))
+    return planes.swapaxes(2, 3).astype(jnp.float32) / 255
 
 
 def resampling(
@@ -86,7 +87,7 @@ def resampling(
     centres = (start * stored)[:, None] + (jnp.arange(size) + 0.5) * stride[:, None]
     radius = jnp.maximum(stride, 1) * softness
     weights = jnp.maximum(1 - jnp.abs(jnp.arange(stored) + 0.5 - centres[..., None]) / radius[:, None, None], 0)
-    return weights / weights.sum(-1, keepdims=True)
+    return weights / jax.lax.optimization_barrier(weights.sum(-1, keepdims=True))
 
 
 def _shear(images: Images, axis: int, slopes: Float[Array, "batch"]) -> Images:
@@ -109,15 +110,17 @@ def _outline(images: Images) -> Images:
 
 
 def _recolour(images: Images, settings: Augmentation, draws: Float[Array, "6 batch"]) -> Images:
+    """Hue and saturation are linear, so they are worked out on the three primaries and not on every pixel."""
     *jitters, hue, grey, invert = draws[..., None, None, None]
     brightness, contrast, saturation = (1 + settings.jitter * (2 * draw - 1) for draw in jitters)
-    luma = sum(weight * images[..., channel, None] for channel, weight in enumerate(_LUMA))
-    chroma = images - luma
+    luma = jnp.array(_LUMA)[:, None]
+    chroma = jnp.eye(3) - luma
     if settings.hue:  # Rodrigues' rotation about the grey axis
         angle, axial = 2 * jnp.pi * settings.hue * (2 * hue - 1), chroma.mean(-1, keepdims=True)
         across = (jnp.roll(chroma, 1, -1) - jnp.roll(chroma, -1, -1)) / 3**0.5
         chroma = axial + (chroma - axial) * jnp.cos(angle) + across * jnp.sin(angle)
-    images = luma + jnp.where(grey < settings.grey, 0, saturation) * chroma
-    level = jnp.mean(luma, (1, 2), keepdims=True)
+    primaries = luma + jnp.where(grey < settings.grey, 0, saturation) * chroma
+    level = jnp.sum(images.mean((1, 2), keepdims=True) * luma.T, -1, keepdims=True)
+    images = sum(images[..., channel, None] * primaries[:, :, None, channel] for channel in range(3))
     images = jnp.clip(brightness * (level + contrast * (images - level)), 0, 1)
     return jnp.where(invert < settings.invert, 1 - images, images)

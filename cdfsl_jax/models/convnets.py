@@ -2,32 +2,30 @@
 
 import flax.linen as nn
 
-from cdfsl_jax.models import ops
-from cdfsl_jax.models.layers import BatchNorm, Conv
-from cdfsl_jax.models.ops import MapsOrStacks
-
-
-def _conv_bn(x: MapsOrStacks, name: str, width: int, size: int = 3, stride: int = 1) -> MapsOrStacks:
-    return BatchNorm(width, name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
+from cdfsl_jax.models.layers import BatchNorm, Conv, Maps, conv_bn, max_pool_2x2, max_pool_3x3, relu_of_sum
 
 
 class Conv4Block(nn.Module):
+    """Vinyals et al., 2016."""
+
     width: int
 
     @nn.compact
-    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
-        return nn.relu(BatchNorm(self.width, name="bn1").between(Conv(self.width, name="conv1"), ops.halve, x))
+    def __call__(self, x: Maps) -> Maps:
+        return nn.relu(conv_bn(x, "1", self.width, then=max_pool_2x2))
 
 
 class ResNet12Block(nn.Module):
+    """Oreshkin et al., 2018, as in Lee et al., 2019."""
+
     width: int
 
     @nn.compact
-    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
-        y = nn.leaky_relu(_conv_bn(x, "1", self.width), 0.1)
-        y = nn.leaky_relu(_conv_bn(y, "2", self.width), 0.1)
-        y = _conv_bn(y, "3", self.width) + _conv_bn(x, "_shortcut", self.width, size=1)
-        return nn.leaky_relu(ops.halve(y), 0.1)  # the two commute, and this way the activation sees a quarter
+    def __call__(self, x: Maps) -> Maps:
+        y = nn.leaky_relu(conv_bn(x, "1", self.width), 0.1)
+        y = nn.leaky_relu(conv_bn(y, "2", self.width), 0.1)
+        y = conv_bn(y, "3", self.width) + conv_bn(x, "_shortcut", self.width, size=1)
+        return nn.leaky_relu(max_pool_2x2(y), 0.1)  # the two commute, and this way the activation sees a quarter
 
 
 class ResNetUnit(nn.Module):
@@ -36,16 +34,16 @@ class ResNetUnit(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
+    def __call__(self, x: Maps) -> Maps:
         if self.bottleneck:
-            y = nn.relu(_conv_bn(x, "1", self.width, size=1))
-            y = nn.relu(_conv_bn(y, "2", self.width, stride=self.stride))
-            y = _conv_bn(y, "3", 4 * self.width, size=1)
+            y = nn.relu(conv_bn(x, "1", self.width, size=1))
+            y = nn.relu(conv_bn(y, "2", self.width, stride=self.stride))
+            y = conv_bn(y, "3", 4 * self.width, size=1)
         else:
-            y = _conv_bn(nn.relu(_conv_bn(x, "1", self.width, stride=self.stride)), "2", self.width)
+            y = conv_bn(nn.relu(conv_bn(x, "1", self.width, stride=self.stride)), "2", self.width)
         if self.stride > 1 or y.shape != x.shape:
-            x = _conv_bn(x, "_shortcut", y.shape[-1], size=1, stride=self.stride)
-        return nn.relu(x + y)
+            x = conv_bn(x, "_shortcut", y.shape[-1], size=1, stride=self.stride)
+        return relu_of_sum(x, y)
 
 
 class ResNetBlock(nn.Module):
@@ -57,10 +55,9 @@ class ResNetBlock(nn.Module):
     bottleneck: bool = False
 
     @nn.compact
-    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
+    def __call__(self, x: Maps) -> Maps:
         if self.first:
-            stem = Conv(self.width, size=7, stride=2, name="conv_stem")
-            x = nn.relu(BatchNorm(self.width, name="bn_stem").between(stem, ops.stem_pool, x))
+            x = nn.relu(conv_bn(x, "_stem", self.width, size=7, stride=2, then=max_pool_3x3))
         for index in range(self.units):
             stride = 1 if self.first or index else 2
             x = ResNetUnit(self.width, stride, self.bottleneck, name=f"unit{index}")(x)
@@ -75,9 +72,10 @@ class WideBlock(nn.Module):
     last: bool
 
     @nn.compact
-    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
+    def __call__(self, x: Maps) -> Maps:
         for index in range(4):
-            stride, active = (1 if index else self.stride), nn.relu(BatchNorm(x.shape[-1])(x))
+            stride = 1 if index else self.stride
+            active = nn.relu(BatchNorm(x.shape[-1])(x))
             y = Conv(self.width)(nn.relu(BatchNorm(self.width)(Conv(self.width, stride=stride)(active))))
             x = y + (x if index else Conv(self.width, 1, stride)(active))
         return nn.relu(BatchNorm(self.width)(x)) if self.last else x

@@ -36,12 +36,12 @@ def conv(x: MapsOrStacks, kernel: Kernel, stride: int = 1, padded: bool = True) 
     """Convolution, `padded` with k // 2 zeros on every side as in PyTorch."""
     size = len(kernel)
     padding = (size // 2 * padded,) * 2
+    if padded and (size, stride) == (7, 2) and x.shape[1] % 2 == x.shape[2] % 2 == 0:
+        (x, kernel), stride, padding = _space_to_depth(x, kernel), 1, (0, 0)
+    if x.ndim == 4:  # even for 1x1: the GPU compiler of jax 0.10.2 aborts on a strided slice before a matmul
+        return _convolve(x, kernel, stride, (padding, padding))
     if size == 1:
         x, stride = x[:, ::stride, ::stride], 1
-    elif padded and (size, stride) == (7, 2) and x.shape[1] % 2 == x.shape[2] % 2 == 0:
-        (x, kernel), stride, padding = _space_to_depth(x, kernel), 1, (2, 1)
-    if x.ndim == 4:
-        return x @ kernel[0, 0] if size == 1 else _convolve(x, kernel, stride, (padding, padding))
     if stride > 1 or x.shape[1] < len(kernel):
         return _conv_as_matmul(x, kernel, stride, padding)
     return _conv_stacks(x, kernel, padding)
@@ -53,6 +53,7 @@ def _convolve(x: Maps, kernel: Kernel, stride: int, paddings: tuple[Padding, Pad
 
 def _space_to_depth(x: MapsOrStacks, kernel: Kernel) -> tuple[MapsOrStacks, Kernel]:
     """A 7x7 stride-2 convolution of 3 channels as a 4x4 stride-1 one of 12, which fills matrix units better."""
+    x = jnp.pad(x, [(0, 0), (4, 2), (4, 2)] + [(0, 0)] * (x.ndim - 3))  # cuDNN would copy x for an uneven padding
     batch, height, width, *rest, channels = x.shape
     x = jnp.moveaxis(x.reshape(batch, height // 2, 2, width // 2, 2, *rest, channels), (2, 4), (-3, -2))
     kernel = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(4, 2, 4, 2, channels, -1).swapaxes(1, 2)

@@ -1,6 +1,5 @@
 """One training step of any stage, as a pure function: views, one shared pass, the objectives' losses, an update."""
 
-import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,7 +14,7 @@ from jaxtyping import Int, UInt8
 from cdfsl_jax import parallel
 from cdfsl_jax.data import augment
 from cdfsl_jax.data.sources import POOL, SOURCE
-from cdfsl_jax.models import backbones
+from cdfsl_jax.models import backbones, rows
 from cdfsl_jax.models.ops import Maps
 from cdfsl_jax.objectives.base import Batch, Objective, Scalar, Setup, Step, Tree, View
 from cdfsl_jax.training.stage import Schedule, Stage
@@ -67,6 +66,7 @@ def begin(schedule: Schedule, stage: Stage, classes: int, pool_size: int, state:
     return state._replace(optimizer=stage.optimizer.direction().init(trainable(stage, state)))
 
 
+@jax.default_matmul_precision("highest")  # or an accelerator rounds float32 factors to TF32 or bfloat16
 def train_step(
     schedule: Schedule, stage: Stage, state: State, resident: Resident, inputs: Inputs
 ) -> tuple[State, dict[str, Scalar]]:
@@ -97,8 +97,8 @@ def _batches(
         index, labels, pixels = drawn[stage.samplers.index(view.sampler)]
         upright = (view.sampler, view.augmentation, view.copy)
         if upright not in augmented:
-            rows = resident[view.sampler.split][parallel.split_rows(index)] if pixels is None else pixels[: len(index)]
-            stored = parallel.split_rows(rows.reshape(len(index), model.stored_size, model.stored_size, 3))
+            flat = resident[view.sampler.split][parallel.split_rows(index)] if pixels is None else pixels[: len(index)]
+            stored = parallel.split_rows(flat.reshape(len(index), model.stored_size, model.stored_size, 3))
             settings = schedule.augmentations[view.augmentation]
             augmented[upright] = augment.augment(
                 key_for(key, *upright), stored, model.image_size, settings, model.dtype
@@ -139,17 +139,20 @@ def _passes(stage: Stage) -> list[list[View]]:
 
 
 def _encode(stage: Stage, step: Step, views: list[View]) -> tuple[dict[View, backbones.Activation], Tree]:
-    edges = itertools.pairwise(itertools.accumulate((view.sampler.size for view in views), initial=0))
-    rows = {view: slice(*edge) for view, edge in zip(views, edges, strict=True)}
+    layout = parallel.Interleaving(tuple(view.sampler.size for view in views))
 
     def hook(block: int, maps: Maps) -> Maps:
         for objective in stage.objectives:
-            if block in objective.hooked_blocks() and (own := rows.get(objective.views()[0])):
-                changed = objective.after_block(_own(step, objective), block, maps[own])
-                maps = jnp.concatenate([maps[: own.start], changed, maps[own.stop :]])
+            if block in objective.hooked_blocks() and objective.views()[0] in views:
+                parts, own = layout.split(maps), views.index(objective.views()[0])
+                parts[own] = objective.after_block(_own(step, objective), block, parts[own])
+                maps = layout.join(parts)
         return maps
 
-    images = parallel.split_rows(jnp.concatenate([step.batches[view].images for view in views]))
+    images = layout.join([step.batches[view].images for view in views])
     key, frozen = key_for(step.key, "dropout", *views), stage.batch_norm == "frozen"
-    last, encoder = backbones.run_training(step.model, step.encoder, images, key, step.progress, hook, frozen)
-    return {view: jax.tree.map(lambda x, own=own: x[own], last) for view, own in rows.items()}, encoder
+    with rows.placed(layout.places()):
+        last, encoder = backbones.run_training(step.model, step.encoder, images, key, step.progress, hook, frozen)
+    arrays, structure = jax.tree.flatten(last)
+    outputs = map(structure.unflatten, zip(*map(layout.split, arrays), strict=True))
+    return dict(zip(views, outputs, strict=True)), encoder
