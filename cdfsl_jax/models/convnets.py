@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 
-from cdfsl_jax.models.layers import BatchNorm, Conv, Maps, conv_bn, max_pool_2x2, max_pool_3x3, relu_of_sum
+from cdfsl_jax.models.layers import BatchNorm, Conv, Maps, conv_bn, max_pool, relu
 
 
 class Conv4Block(nn.Module):
@@ -12,7 +12,7 @@ class Conv4Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
-        return nn.relu(conv_bn(x, "1", self.width, then=max_pool_2x2))
+        return relu(max_pool(conv_bn(x, "1", self.width), 2))
 
 
 class ResNet12Block(nn.Module):
@@ -22,10 +22,10 @@ class ResNet12Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
-        y = nn.leaky_relu(conv_bn(x, "1", self.width), 0.1)
-        y = nn.leaky_relu(conv_bn(y, "2", self.width), 0.1)
-        y = conv_bn(y, "3", self.width) + conv_bn(x, "_shortcut", self.width, size=1)
-        return nn.leaky_relu(max_pool_2x2(y), 0.1)  # the two commute, and this way the activation sees a quarter
+        y = relu(conv_bn(x, "1", self.width), leak=0.1)
+        y = relu(conv_bn(y, "2", self.width), leak=0.1)
+        residual = conv_bn(y, "3", self.width) + conv_bn(x, "_shortcut", self.width, size=1)
+        return relu(max_pool(residual, 2), leak=0.1)
 
 
 class ResNetUnit(nn.Module):
@@ -35,15 +35,17 @@ class ResNetUnit(nn.Module):
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
+        outputs = 4 * self.width if self.bottleneck else self.width
         if self.bottleneck:
-            y = nn.relu(conv_bn(x, "1", self.width, size=1))
-            y = nn.relu(conv_bn(y, "2", self.width, stride=self.stride))
-            y = conv_bn(y, "3", 4 * self.width, size=1)
+            y = relu(conv_bn(x, "1", self.width, size=1))
+            y = relu(conv_bn(y, "2", self.width, stride=self.stride))
+            residual = conv_bn(y, "3", outputs, size=1)
         else:
-            y = conv_bn(nn.relu(conv_bn(x, "1", self.width, stride=self.stride)), "2", self.width)
-        if self.stride > 1 or y.shape != x.shape:
-            x = conv_bn(x, "_shortcut", y.shape[-1], size=1, stride=self.stride)
-        return relu_of_sum(x, y)
+            y = relu(conv_bn(x, "1", self.width, stride=self.stride))
+            residual = conv_bn(y, "2", outputs)
+        if self.stride == 1 and x.shape[-1] == outputs:
+            return relu(residual + x)
+        return relu(residual + conv_bn(x, "_shortcut", outputs, size=1, stride=self.stride))
 
 
 class ResNetBlock(nn.Module):
@@ -57,7 +59,7 @@ class ResNetBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         if self.first:
-            x = nn.relu(conv_bn(x, "_stem", self.width, size=7, stride=2, then=max_pool_3x3))
+            x = relu(max_pool(conv_bn(x, "_stem", self.width, size=7, stride=2), 3))
         for index in range(self.units):
             stride = 1 if self.first or index else 2
             x = ResNetUnit(self.width, stride, self.bottleneck, name=f"unit{index}")(x)
@@ -75,7 +77,7 @@ class WideBlock(nn.Module):
     def __call__(self, x: Maps) -> Maps:
         for index in range(4):
             stride = 1 if index else self.stride
-            active = nn.relu(BatchNorm(x.shape[-1])(x))
-            y = Conv(self.width)(nn.relu(BatchNorm(self.width)(Conv(self.width, stride=stride)(active))))
+            active = relu(BatchNorm(x.shape[-1])(x))
+            y = Conv(self.width)(relu(BatchNorm(self.width)(Conv(self.width, stride=stride)(active))))
             x = y + (x if index else Conv(self.width, 1, stride)(active))
-        return nn.relu(BatchNorm(self.width)(x)) if self.last else x
+        return relu(BatchNorm(self.width)(x)) if self.last else x

@@ -4,6 +4,7 @@ Networks use this module alone. Each device's layout and the hand-written gradie
 `ops`.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -14,12 +15,10 @@ from jax import Array
 from jaxtyping import Float
 
 from cdfsl_jax.models import convolution, ops, rows
-from cdfsl_jax.models.ops import Channels, Maps
+from cdfsl_jax.models.ops import Maps, Normalised
 
 Mlp = dict[str, dict[str, Array]]
 MapsToMaps = Callable[[Maps], Maps]
-
-max_pool_2x2, max_pool_3x3, relu_of_sum = ops.halve, ops.stem_pool, ops.relu_of_sum
 
 _MOMENTUM = 0.9
 
@@ -36,10 +35,10 @@ class Conv(nn.Module):
     stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Maps, signs: Channels | float = 1.0) -> Maps:
+    def __call__(self, x: Maps) -> Maps:
         init = nn.initializers.variance_scaling(2, "fan_out", "uniform")
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
-        return convolution.conv(x, (signs * kernel).astype(x.dtype), self.stride)
+        return convolution.conv(x, kernel.astype(x.dtype), self.stride)
 
 
 class BatchNorm(nn.Module):
@@ -53,37 +52,33 @@ class BatchNorm(nn.Module):
         self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         self.variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
 
-    def __call__(self, x: Maps) -> Maps:
-        if not self._training():
-            return ops.normalise(x, self.mean.value, self.variance.value, self.scale, self.bias)
-        y, mean, variance = ops.batch_norm(x, self.scale, self.bias, rows.weights())
-        self._track(mean, variance)
-        return y
-
-    def _between(self, conv: Conv, max_pool: MapsToMaps, x: Maps) -> Maps:
-        """max_pool(self(conv(x))), normalising only the quarter of the values that it keeps.
-
-        A maximum commutes with a positive scale. A negative scale hands its sign to the kernel.
-        """
-        signs = jnp.where(self.scale < 0, -1.0, 1.0)
-        y, mean, variance = conv(x, signs), signs * self.mean.value, self.variance.value
-        if self._training():
-            mean, variance = ops.moments(y, rows.weights())
-            self._track(signs * mean, variance)
-        return ops.normalise(max_pool(y), mean, variance, signs * self.scale, self.bias)
-
-    def _training(self) -> bool:
-        return self.is_mutable_collection("batch_stats") and not self.is_initializing()
-
-    def _track(self, *batch: Channels) -> None:
-        for running, value in zip((self.mean, self.variance), batch, strict=True):
-            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
+    def __call__(self, x: Maps) -> Normalised:
+        mean, variance = self.mean.value, self.variance.value
+        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+            mean, variance = ops.moments(x, rows.weights())
+            for running, value in ((self.mean, mean), (self.variance, variance)):
+                running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
+        return ops.normalise(x, mean, variance, self.scale, self.bias)
 
 
-def conv_bn(x: Maps, name: str, width: int, size: int = 3, stride: int = 1, then: MapsToMaps | None = None) -> Maps:
-    """A convolution `conv<name>` and a BatchNorm `bn<name>` of the calling module, and `then` a max-pooling."""
-    conv, norm = Conv(width, size, stride, name=f"conv{name}"), BatchNorm(width, name=f"bn{name}")
-    return norm._between(conv, then, x) if then else norm(conv(x))
+def conv_bn(x: Maps, name: str, width: int, size: int = 3, stride: int = 1) -> Normalised:
+    """A convolution `conv<name>` and a BatchNorm `bn<name>` of the calling module."""
+    return BatchNorm(width, name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class _MaxPooled:
+    z: Normalised
+    window: int
+
+
+def max_pool(z: Normalised, window: int) -> _MaxPooled:
+    """With stride 2. A window of 2 rounds down; one of 3 is padded by 1. `relu` must follow, and commutes with it."""
+    return _MaxPooled(z, window)
+
+
+def relu(z: Normalised | _MaxPooled, leak: float = 0.0) -> Maps:
+    return ops.rectify(z.z, leak, z.window) if isinstance(z, _MaxPooled) else ops.rectify(z, leak, None)
 
 
 def drop_blocks(key: Array, x: Maps, rate: float | Array, size: int) -> Maps:

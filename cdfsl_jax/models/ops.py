@@ -1,49 +1,84 @@
-"""BatchNorm and pooling, arranged for speed. Each equals its textbook form, up to rounding."""
+"""BatchNorm and max-pooling, arranged to move few bytes. Each equals its textbook form, up to rounding."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int8
 
 Maps = Float[Array, "batch height width channels"]
 MapsOrStacks = Float[Array, "batch height width *depth channels"]  # see `convolution.stacked`
 Channels = Float[Array, "channels"]
 RowWeights = Float[Array, "batch 1 1 1"] | float  # of each image in the statistics, with a mean of 1
+Winners = Int8[Array, "batch height width *depth channels"]  # each window's place of its largest value
 
 BATCH_NORM_EPSILON = 1e-5
 
 
-def normalise(x: MapsOrStacks, mean: Channels, variance: Channels, scale: Channels, bias: Channels) -> MapsOrStacks:
+class Term(NamedTuple):
+    x: MapsOrStacks
+    gain: Channels
+    falling: Array  # where the gain is negative, which is known before the statistics are
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normalised:
+    """The output of BatchNorm, not yet computed: the sum of gain * x over `terms`, `offset`, and any `shortcuts`.
+
+    The activation or pooling that follows computes it in its own pass, and its gradients in one more.
+    """
+
+    terms: tuple[Term, ...]
+    offset: Channels
+    shortcuts: tuple[MapsOrStacks, ...] = ()
+
+    def __add__(self, other: "Normalised | MapsOrStacks") -> "Normalised":
+        if isinstance(other, Normalised):
+            return Normalised(self.terms + other.terms, self.offset + other.offset, self.shortcuts + other.shortcuts)
+        return Normalised(self.terms, self.offset, (*self.shortcuts, other))
+
+    @property
+    def is_sum(self) -> bool:
+        return len(self.terms) + len(self.shortcuts) > 1
+
+    def value(self, xs: Sequence[MapsOrStacks]) -> MapsOrStacks:
+        """With `xs` as the terms' maps."""
+        total = sum((x * term.gain for x, term in zip(xs, self.terms, strict=True)), self.offset)
+        return sum(self.shortcuts, total).astype(xs[0].dtype)
+
+
+def normalise(x: MapsOrStacks, mean: Channels, variance: Channels, scale: Channels, bias: Channels) -> Normalised:
     gain = scale * lax.rsqrt(variance + BATCH_NORM_EPSILON)
-    return (x * gain + (bias - mean * gain)).astype(x.dtype)
+    falling = lax.optimization_barrier(scale) < 0  # or XLA computes it with the gain, after the statistics
+    return Normalised((Term(x, gain, falling),), bias - mean * gain)
 
 
-def _channel_mean(x: MapsOrStacks) -> Channels:
-    return jnp.mean(x, tuple(range(x.ndim - 1)), dtype=jnp.float32)
+def _channel_sum(x: MapsOrStacks) -> Channels:
+    return jnp.sum(x, tuple(range(x.ndim - 1)))
 
 
-def _channel_means(a: MapsOrStacks, b: MapsOrStacks) -> tuple[Channels, Channels]:
-    sums = lax.reduce((a, b), (np.float32(0),) * 2, lambda x, y: (x[0] + y[0], x[1] + y[1]), range(a.ndim - 1))
-    return tuple(total * (a.shape[-1] / a.size) for total in sums)
-
-
-def _moments(parts: Sequence[MapsOrStacks], weights: RowWeights) -> tuple[Channels, Channels]:
-    """Each channel's mean and variance in float32, in one pass."""
-    parts = [part.astype(jnp.float32) for part in parts]
-    mean = _channel_mean(weights * sum(parts)) / len(parts)
-    mean_square = _channel_mean(weights * sum(map(jnp.square, parts))) / len(parts)
-    return mean, jnp.maximum(mean_square - mean**2, 0)
+def _channel_sums(a: MapsOrStacks, b: MapsOrStacks) -> tuple[Channels, Channels]:
+    """As one operation, an accelerator's compiler does not store what the two have in common."""
+    if a.ndim > 4:
+        return _channel_sum(a), _channel_sum(b)
+    return lax.reduce((a, b), (np.float32(0), np.float32(0)), lambda x, y: (x[0] + y[0], x[1] + y[1]), (0, 1, 2))
 
 
 @jax.custom_vjp
 def moments(x: MapsOrStacks, weights: RowWeights) -> tuple[Channels, Channels]:
-    """Of maps that are also pooled. Summing by 2x2 cells lets the compiler do both in one pass."""
-    return _moments([x] if x.shape[1] % 2 or x.shape[2] % 2 else _taps(x, 2), weights)
+    """Each channel's mean and variance in float32, in one pass."""
+    by_cells = x.ndim == 4 and x.shape[1] % 2 == x.shape[2] % 2 == 0  # so that a pooling can share the pass
+    parts = [part.astype(jnp.float32) for part in (_taps(x, 2) if by_cells else [x])]
+    powers = sum(parts), sum(map(jnp.square, parts))
+    mean, mean_square = (_channel_sum(weights * power) * (x.shape[-1] / x.size) for power in powers)
+    return mean, jnp.maximum(mean_square - mean**2, 0)
 
 
 def _moments_forward(x: MapsOrStacks, weights: RowWeights) -> tuple[tuple, tuple]:
@@ -60,55 +95,73 @@ def _moments_backward(saved: tuple, cotangents: tuple) -> tuple[MapsOrStacks, No
 moments.defvjp(_moments_forward, _moments_backward)
 
 
-@jax.custom_vjp
-def batch_norm(
-    x: MapsOrStacks, scale: Channels, bias: Channels, weights: RowWeights = 1.0
-) -> tuple[MapsOrStacks, Channels, Channels]:
-    """The normalised maps, and the float32 batch mean and variance, which carry no gradient."""
-    mean, variance = _moments([x], weights)
-    return normalise(x, mean, variance, scale, bias), mean, variance
+class _Kept(NamedTuple):
+    """What the gradient reads. A barrier keeps XLA from working it out again from the larger maps."""
+
+    xs: list[MapsOrStacks]  # of each term, after any pooling
+    winners: Winners | None = None
+    positive: Array | None = None  # of a sum. One term's sign is cheaper to find again
 
 
-def _batch_norm_forward(x: MapsOrStacks, scale: Channels, bias: Channels, weights: RowWeights) -> tuple[tuple, tuple]:
-    y, mean, variance = batch_norm(x, scale, bias, weights)
-    return (y, mean, variance), (x, scale, weights, mean, lax.rsqrt(variance + BATCH_NORM_EPSILON))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def rectify(z: Normalised, leak: float, window: int | None) -> MapsOrStacks:
+    """Leaky ReLU, after max-pooling with stride 2 if there is a `window`: 2 rounds down, and 3 is padded by 1."""
+    return _rectify_forward(z, leak, window)[0]
 
 
-def _batch_norm_backward(saved: tuple, cotangents: tuple) -> tuple[MapsOrStacks, Channels, Channels, None]:
-    """One pass for both sums and one for dx, with only x saved."""
-    x, scale, weights, mean, inverse_std = saved
-    dy, count = cotangents[0].astype(jnp.float32), x.size // x.shape[-1]
-    mean_dy, mean_dy_x = _channel_means(dy, dy * x)
-    mean_dy_normal = (mean_dy_x - mean * mean_dy) * inverse_std
-    gain = scale * inverse_std
-    slope = gain * inverse_std * mean_dy_normal
-    dx = dy * gain - weights * (x * slope) + weights * (mean * slope - gain * mean_dy)
-    return dx.astype(x.dtype), count * mean_dy_normal, count * mean_dy, None
+def _rectify_forward(z: Normalised, leak: float, window: int | None) -> tuple[MapsOrStacks, tuple]:
+    value, kept = _pool_sum(z, window) if z.is_sum else _pool_term(z, window)
+    return jnp.maximum(value, leak * value if leak else 0), (z, kept)
 
 
-batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
+def _pool_term(z: Normalised, window: int | None) -> tuple[MapsOrStacks, _Kept]:
+    """The winners are known without the statistics, so only they get normalised."""
+    x, _, falling = z.terms[0]
+    kept = _Kept([x])
+    if window:
+        largest, winners = _largest(jnp.where(falling, -x, x), window)
+        kept = lax.optimization_barrier(_Kept([jnp.where(falling, -largest, largest)], winners))
+    return z.value(kept.xs), kept
 
 
-@jax.custom_jvp
-def relu_of_sum(x: MapsOrStacks, y: MapsOrStacks) -> MapsOrStacks:
-    """relu(x + y). Its gradient reads the result, where the plain one would read both terms."""
-    return jnp.maximum(x + y, 0)
+def _pool_sum(z: Normalised, window: int | None) -> tuple[MapsOrStacks, _Kept]:
+    xs = [term.x for term in z.terms]
+    value = z.value(xs)
+    if not window:
+        return value, _Kept(xs, None, lax.optimization_barrier(value > 0))
+    value, winners = _largest(value, window)
+    xs = [lax.select_n(winners, *_taps(x, window)) for x in xs]
+    return value, lax.optimization_barrier(_Kept(xs, winners, value > 0))
 
 
-@relu_of_sum.defjvp
-def _relu_of_sum_tangent(terms: tuple, tangents: tuple) -> tuple[MapsOrStacks, MapsOrStacks]:
-    result = lax.optimization_barrier(relu_of_sum(*terms))
-    return result, jnp.where(result > 0, tangents[0] + tangents[1], 0)
+def _rectify_backward(leak: float, window: int | None, saved: tuple, dy: MapsOrStacks) -> tuple[Normalised]:
+    """One pass for the sums, and one for the maps."""
+    z, kept = saved
+    if z.is_sum:
+        positive, negative = kept.positive, ~kept.positive
+    else:  # XLA would store one comparison that both passes shared
+        positive, negative = z.value(kept.xs) > 0, z.value(kept.xs) <= 0
+    dz = jnp.where(negative, leak * dy if leak else 0, dy)
+    if z.is_sum or window:
+        dz = lax.optimization_barrier(dz)
+    if len(z.terms) == 1:
+        precise = jnp.where(positive, dy.astype(jnp.float32), leak * dy.astype(jnp.float32) if leak else 0)
+        d_offset, *d_gains = _channel_sums(precise, precise * kept.xs[0])
+    else:
+        precise = dz.astype(jnp.float32)
+        d_offset, *d_gains = map(_channel_sum, (precise, *(precise * x for x in kept.xs)))
+    if window:
+        dz = _unpool(dz, kept.winners, window, z.terms[0].x.shape)
+    terms = (Term((dz * term.gain).astype(dz.dtype), d, None) for term, d in zip(z.terms, d_gains, strict=True))
+    return (Normalised(tuple(terms), d_offset, (dz,) * len(z.shortcuts)),)
+
+
+rectify.defvjp(_rectify_forward, _rectify_backward)
 
 
 def halve(x: MapsOrStacks) -> MapsOrStacks:
     """2x2 max-pooling, rounding down."""
-    return _largest(x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2], 2)
-
-
-def stem_pool(x: MapsOrStacks) -> MapsOrStacks:
-    """3x3 max-pooling with stride 2 and padding 1."""
-    return _largest(_pad(x, -jnp.inf, (0, x.shape[1] % 2), (0, x.shape[2] % 2)), 3)
+    return _largest(x, 2)[0]
 
 
 def _pad(x: Array, value: float, rows: tuple[int, int], columns: tuple[int, int]) -> Array:
@@ -117,43 +170,38 @@ def _pad(x: Array, value: float, rows: tuple[int, int], columns: tuple[int, int]
     return lax.pad(x, jnp.array(value, x.dtype), [(*margin, 0) for margin in margins])
 
 
-def _taps(x: MapsOrStacks, size: int) -> list[MapsOrStacks]:
+def _taps(x: MapsOrStacks, window: int) -> list[MapsOrStacks]:
     """For each place in a window, row by row, its values in all windows. A window ends with a 2x2 cell of x."""
+    x = _pad(x, -jnp.inf, *((0, side % 2 * (1 if window == 3 else -1)) for side in x.shape[1:3]))
     batch, height, width, *rest = x.shape
     cells = x.reshape(batch, height // 2, 2, width // 2, 2, *rest)
     return [
         _pad(cells[:, :, i % 2, :, j % 2], -jnp.inf, (-(i // 2), i // 2), (-(j // 2), j // 2))
-        for i, j in itertools.product(range(2 - size, 2), repeat=2)
+        for i, j in itertools.product(range(2 - window, 2), repeat=2)
     ]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _largest(x: MapsOrStacks, size: int) -> MapsOrStacks:
-    return functools.reduce(jnp.maximum, _taps(x, size))
-
-
-def _largest_forward(x: MapsOrStacks, size: int) -> tuple[MapsOrStacks, Array]:
-    """Saves a byte for the winner's place, so that the gradient needs neither x nor a scatter. The first wins a tie."""
-    largest, taps = _largest(x, size), _taps(x, size)
-    winner = jnp.full(largest.shape, len(taps) - 1, jnp.int8)
+def _largest(x: MapsOrStacks, window: int) -> tuple[MapsOrStacks, Winners]:
+    """The first wins a tie."""
+    taps = _taps(x, window)
+    largest = functools.reduce(jnp.maximum, taps)
+    winners = jnp.full(largest.shape, len(taps) - 1, jnp.int8)
     for place in reversed(range(len(taps) - 1)):
-        winner = jnp.where(taps[place] == largest, place, winner)
-    return lax.optimization_barrier((largest, winner))
+        winners = jnp.where(taps[place] == largest, place, winners)
+    return largest, winners
 
 
-def _largest_backward(size: int, winner: Array, dy: MapsOrStacks) -> tuple[MapsOrStacks]:
-    """Each cell collects from its own window, and from later ones that reach back into it."""
+def _unpool(dy: MapsOrStacks, winners: Winners, window: int, shape: tuple[int, ...]) -> MapsOrStacks:
+    """Without a scatter: each cell collects from its own window, and from later ones that reach back into it."""
     batch, height, width, *rest = dy.shape
     parts = []
-    for down, across in itertools.product(range(size - 1), repeat=2):
-        rows, columns = np.ix_(np.arange(2) + size - 2 - 2 * down, np.arange(2) + size - 2 - 2 * across)
-        places = np.where((rows >= 0) & (columns >= 0), rows * size + columns, -1).astype(np.int8)
-        won, share = (_pad(x, 0, (-down, down), (-across, across))[:, :, None, :, None] for x in (winner, dy))
+    for down, across in itertools.product(range(window - 1), repeat=2):
+        rows, columns = np.ix_(np.arange(2) + window - 2 - 2 * down, np.arange(2) + window - 2 - 2 * across)
+        places = np.where((rows >= 0) & (columns >= 0), rows * window + columns, -1).astype(np.int8)
+        won, share = (_pad(x, 0, (-down, down), (-across, across))[:, :, None, :, None] for x in (winners, dy))
         parts.append(jnp.where(won == places.reshape(2, 1, 2, *[1] * len(rest)), share, 0))
-    return (functools.reduce(jnp.add, parts).reshape(batch, 2 * height, 2 * width, *rest),)
-
-
-_largest.defvjp(_largest_forward, _largest_backward)
+    cells = functools.reduce(jnp.add, parts).reshape(batch, 2 * height, 2 * width, *rest)
+    return _pad(cells, 0, (0, shape[1] - 2 * height), (0, shape[2] - 2 * width))
 
 
 def unit(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
