@@ -1,19 +1,51 @@
 """Data parallelism: one mesh axis over every device of every host."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
 
 
+class _Machine(NamedTuple):
+    mesh: Mesh
+    device_bytes: int | None
+
+
+_stand_ins: list[_Machine] = []
+
+
 @functools.cache
+def _this_machine() -> _Machine:
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return _Machine(Mesh(np.array(jax.devices()), ("data",)), memory.get("bytes_limit"))
+
+
+def _machine() -> _Machine:
+    return _stand_ins[-1] if _stand_ins else _this_machine()
+
+
+@contextlib.contextmanager
+def standing_in(devices: list[Any], memory: int | None) -> Iterator[None]:
+    """Traces and compiles as if for other `devices`, each able to allocate `memory` bytes."""
+    _stand_ins.append(_Machine(Mesh(np.array(devices), ("data",)), memory))
+    jax.clear_caches()  # traces depend on the mesh
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
+        jax.clear_caches()
+
+
 def mesh() -> Mesh:
-    return Mesh(np.array(jax.devices()), ("data",))
+    return _machine().mesh
 
 
 def replicated() -> NamedSharding:
@@ -30,7 +62,7 @@ def device_count() -> int:
 
 def device_bytes() -> int | None:
     """The memory that each accelerator can allocate. A CPU states none."""
-    return (mesh().local_devices[0].memory_stats() or {}).get("bytes_limit")
+    return _machine().device_bytes
 
 
 def on_cpu() -> bool:
@@ -69,6 +101,47 @@ def load_rows(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, row_sh
 def split_rows(tree: Tree) -> Tree:
     """Inside `jit`: spreads the leading axis over the devices, evenly or not."""
     return jax.lax.with_sharding_constraint(tree, by_rows())
+
+
+def share_rows(tree: Tree) -> Tree:
+    """Inside `jit`: gives every device the whole of each array."""
+    return jax.lax.with_sharding_constraint(tree, replicated())
+
+
+@dataclasses.dataclass(frozen=True)
+class Interleaving:
+    """Batches of these sizes as one, in which each device keeps the rows that it has. Concatenation would move them.
+
+    A device holds its share of the first batch, then of the second, and so on. Uneven shares are padded with zeros.
+    """
+
+    sizes: tuple[int, ...]
+
+    def join(self, batches: Sequence[jax.Array]) -> jax.Array:
+        shares = []
+        for batch in batches:
+            padding = [(0, divisible(len(batch)) - len(batch))] + [(0, 0)] * (batch.ndim - 1)
+            shares.append(_by_device(jnp.pad(split_rows(batch), padding)))
+        return _by_row(jnp.concatenate(shares, 1))
+
+    def split(self, joined: jax.Array) -> list[jax.Array]:
+        edges = np.cumsum([divisible(size) // device_count() for size in self.sizes])
+        shares = jnp.split(_by_device(joined), edges[:-1], 1)
+        return [split_rows(_by_row(share)[:size]) for share, size in zip(shares, self.sizes, strict=True)]
+
+    def places(self) -> np.ndarray:
+        """For each joined row, its place in the plain concatenation, or -1 if it is padding."""
+        batches = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes)[:-1])
+        padded = [np.pad(rows, (0, divisible(len(rows)) - len(rows)), constant_values=-1) for rows in batches]
+        return np.concatenate([rows.reshape(device_count(), -1) for rows in padded], 1).ravel()
+
+
+def _by_device(rows: jax.Array) -> jax.Array:
+    return split_rows(rows).reshape(device_count(), -1, *rows.shape[1:])
+
+
+def _by_row(shares: jax.Array) -> jax.Array:
+    return split_rows(shares.reshape(-1, *shares.shape[2:]))
 
 
 def to_host(tree: Tree) -> Tree:

@@ -1,5 +1,10 @@
-"""The layers that backbones and heads are made of. Weights are float32; activations keep their input's type."""
+"""The layers that backbones and heads are made of. Weights are float32; activations keep their input's type.
 
+Networks use this module alone. Each device's layout and the hand-written gradients are behind it, in `convolution` and
+`ops`.
+"""
+
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -9,12 +14,19 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from cdfsl_jax.models import convolution, ops
-from cdfsl_jax.models.ops import Channels, Maps, MapsOrStacks
+from cdfsl_jax.models import convolution, ops, rows
+from cdfsl_jax.models.ops import Maps, Normalised
 
 Mlp = dict[str, dict[str, Array]]
+MapsToMaps = Callable[[Maps], Maps]
 
 _MOMENTUM = 0.9
+
+
+def run_convolutional(block: MapsToMaps, maps: Maps) -> Maps:
+    """`block(maps)`, in the layout that the device convolves fastest. The block keeps to these layers and to
+    elementwise functions, for on a lone CPU its maps have a further axis before the channels."""
+    return convolution.unstacked(block(convolution.stacked(maps)))
 
 
 class Conv(nn.Module):
@@ -23,10 +35,10 @@ class Conv(nn.Module):
     stride: int = 1
 
     @nn.compact
-    def __call__(self, x: MapsOrStacks, signs: Channels | float = 1.0) -> MapsOrStacks:
+    def __call__(self, x: Maps) -> Maps:
         init = nn.initializers.variance_scaling(2, "fan_out", "uniform")
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
-        return convolution.conv(x, (signs * kernel).astype(x.dtype), self.stride)
+        return convolution.conv(x, kernel.astype(x.dtype), self.stride)
 
 
 class BatchNorm(nn.Module):
@@ -40,31 +52,33 @@ class BatchNorm(nn.Module):
         self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         self.variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
 
-    def __call__(self, x: MapsOrStacks) -> MapsOrStacks:
-        if not self._training():
-            return ops.normalise(x, self.mean.value, self.variance.value, self.scale, self.bias)
-        y, mean, variance = ops.batch_norm(x, self.scale, self.bias)
-        self._track(mean, variance)
-        return y
+    def __call__(self, x: Maps) -> Normalised:
+        mean, variance = self.mean.value, self.variance.value
+        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+            mean, variance = ops.moments(x, rows.weights())
+            for running, value in ((self.mean, mean), (self.variance, variance)):
+                running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
+        return ops.normalise(x, mean, variance, self.scale, self.bias)
 
-    def between(self, conv: Conv, pool: Callable[[MapsOrStacks], MapsOrStacks], x: MapsOrStacks) -> MapsOrStacks:
-        """pool(self(conv(x))) for a max-pool, normalising only the quarter of the values that it keeps.
 
-        A maximum commutes with a positive scale. A negative scale hands its sign to the kernel.
-        """
-        signs = jnp.where(self.scale < 0, -1.0, 1.0)
-        y, mean, variance = conv(x, signs), signs * self.mean.value, self.variance.value
-        if self._training():
-            mean, variance = ops.moments(y)
-            self._track(signs * mean, variance)
-        return ops.normalise(pool(y), mean, variance, signs * self.scale, self.bias)
+def conv_bn(x: Maps, name: str, width: int, size: int = 3, stride: int = 1) -> Normalised:
+    """A convolution `conv<name>` and a BatchNorm `bn<name>` of the calling module."""
+    return BatchNorm(width, name=f"bn{name}")(Conv(width, size, stride, name=f"conv{name}")(x))
 
-    def _training(self) -> bool:
-        return self.is_mutable_collection("batch_stats") and not self.is_initializing()
 
-    def _track(self, *batch: Channels) -> None:
-        for running, value in zip((self.mean, self.variance), batch, strict=True):
-            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * jax.lax.stop_gradient(value)
+@dataclasses.dataclass(frozen=True)
+class _MaxPooled:
+    z: Normalised
+    window: int
+
+
+def max_pool(z: Normalised, window: int) -> _MaxPooled:
+    """With stride 2. A window of 2 rounds down; one of 3 is padded by 1. `relu` must follow, and commutes with it."""
+    return _MaxPooled(z, window)
+
+
+def relu(z: Normalised | _MaxPooled, leak: float = 0.0) -> Maps:
+    return ops.rectify(z.z, leak, z.window) if isinstance(z, _MaxPooled) else ops.rectify(z, leak, None)
 
 
 def drop_blocks(key: Array, x: Maps, rate: float | Array, size: int) -> Maps:
@@ -72,10 +86,10 @@ def drop_blocks(key: Array, x: Maps, rate: float | Array, size: int) -> Maps:
     batch, height, width, channels = x.shape
     size = min(size, height, width)
     corners = (batch, height - size + 1, width - size + 1, channels)
-    seeds = jax.random.bernoulli(key, rate * height * width / (size**2 * corners[1] * corners[2]), corners)
+    seeds = rows.uniform(key, corners) < rate * height * width / (size**2 * corners[1] * corners[2])
     margin = ((0, 0), (size - 1, size - 1), (size - 1, size - 1), (0, 0))
     kept = 1 - jax.lax.reduce_window(seeds.astype(x.dtype), -jnp.inf, jax.lax.max, (1, size, size, 1), (1,) * 4, margin)
-    return x * kept / jnp.maximum(jnp.mean(kept, dtype=jnp.float32), 1e-3).astype(x.dtype)
+    return x * kept / jnp.maximum(jnp.mean(rows.weights() * kept.astype(jnp.float32)), 1e-3).astype(x.dtype)
 
 
 def init_mlp(key: Array, widths: Sequence[int], standardise: bool = False) -> Mlp:
