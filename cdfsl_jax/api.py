@@ -3,27 +3,27 @@
 import dataclasses
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from cdfsl_jax import console, runtime, workdir
-from cdfsl_jax.config import loading
-from cdfsl_jax.data import cache, folders, sources, splits
-from cdfsl_jax.data.images import ImageLike
+from cdfsl_jax import console, outputs, runtime, workdir
+from cdfsl_jax.classifiers import Classifier, choosing
+from cdfsl_jax.classifiers.choosing import Choice
+from cdfsl_jax.data import cache, labels, sources, splits
+from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.listing import Listing
-from cdfsl_jax.errors import UserError, build
-from cdfsl_jax.evaluation.protocol import Protocol
+from cdfsl_jax.errors import abridged, build, require
+from cdfsl_jax.evaluation.spec import TASK_KEYS, EvalSpec
 from cdfsl_jax.files import PathLike
-from cdfsl_jax.inference import runs, scoring, streaming
+from cdfsl_jax.inference import given, records, runs, scoring, seen, streaming
 from cdfsl_jax.inference.encoder import Encoder
+from cdfsl_jax.inference.fitted import FittedClassifier, Prediction
+from cdfsl_jax.inference.given import Images
 from cdfsl_jax.inference.runs import Run
-from cdfsl_jax.inference.streaming import Labeller, Prediction
-
-Images = PathLike | Iterable[ImageLike]  # a file or folder, or several files, folders, PIL images or arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,43 +45,53 @@ def train(
 ) -> Trained:
     """Trains or resumes, as in `train("ssl:folders,small", {"data.source": "photos", "data.unlabelled": "scans"})`."""
     from cdfsl_jax import experiment  # Orbax and Grain are slow to import
+    from cdfsl_jax.config import loading
 
     runtime.cache_compilations()
-    folder, results = experiment.run(loading.load(config, overrides), workdir, stage_cache)
+    folder, results = experiment.run(loading.request(config, overrides), workdir, stage_cache)
     return Trained(os.fspath(folder), results)
 
 
-def load(run: Run) -> Encoder:
-    """Reads the encoder once, for several calls."""
+def load(
+    run: Run,
+    *,
+    framing: str | None = None,
+    bands: Sequence[int] | str | None = None,
+    range: Sequence[float] | str | None = None,
+) -> Encoder:
+    """Reads the encoder once, for several calls. The options change how it sees images."""
     runtime.cache_compilations()
-    return runs.load(run)
+    return runs.load(run).viewing(framing, bands, range)
 
 
 def export(run: PathLike, out: PathLike) -> None:
     """Writes the run as one safetensors file."""
-    runs.export(run, out)
+    outputs.check(out, outputs.EXPORT, [run])
+    records.export(run, out)
 
 
 def report(run_paths: Sequence[PathLike], out: PathLike) -> None:
     """Compares runs in the form that `out` ends in: .html, .md, .csv or .tex."""
     from cdfsl_jax.reporting import page
 
-    page.write([runs.read_record(run) for run in run_paths], out)
+    outputs.check(out, outputs.REPORT, run_paths)
+    page.write([records.read(run) for run in run_paths], out)
 
 
-def embed(run: Run, images: Images, classifier: str | None = None) -> Float[np.ndarray, "n dim"]:
+def embed(run: Run, images: Images, classifier: Choice | None = None) -> Float[np.ndarray, "n dim"]:
     """The features that `classifier`, by default the run's own, reads."""
-    listing, encoder = as_listing(images), load(run)
-    readout = encoder.feature_readout(classifier or encoder.own_classifier)
+    listing = given.listing(images)
+    encoder = load(run).ranged_on(listing)
+    readout = encoder.readout(encoder.classifier(classifier)).exported
     return streaming.read_out_all(encoder, readout, listing, streaming.refuse)[1]
 
 
 def predict(
-    run: Run, support: PathLike, images: Images, classifier: str | None = None, reject: bool = False
+    run: Run, support: PathLike, images: Images, classifier: Choice | None = None, reject: bool = False
 ) -> list[Prediction]:
-    """Labels `images` from the examples in `support/class/`. With `reject`, an unfamiliar image's label is None."""
-    examples, listing, encoder = folders.labelled(support), as_listing(images), load(run)
-    return list(Labeller.fit(encoder, classifier or encoder.own_classifier, examples).predict(listing, reject))
+    """Labels `images` from the examples in `support`. With `reject`, an unfamiliar image's label is None."""
+    examples, listing, encoder = given.labelled(support, "support"), given.listing(images), load(run)
+    return list(FittedClassifier.fit(encoder, encoder.classifier(classifier), examples).predict(listing, reject))
 
 
 def evaluate(
@@ -89,7 +99,7 @@ def evaluate(
     test: PathLike | None = None,
     support: PathLike | None = None,
     *,
-    classifier: str | Sequence[str] | None = None,
+    classifier: Choice | Sequence[Choice] | None = None,
     way: int | None = None,
     shot: int | Sequence[int] | None = None,
     query: int | None = None,
@@ -98,31 +108,34 @@ def evaluate(
 ) -> dict[str, Any]:
     """Few-shot accuracy on `test`, with examples from `support` if given. What is left out is as the run had it."""
     began, encoder = time.monotonic(), load(run)
-    protocol = _amended(encoder.protocol, classifier, way, shot, query, episodes)
+    spec = _amended(encoder.evaluation, way, shot, query, episodes)
     seed = encoder.settings.get("seed", 0) if seed is None else seed
-    protocol.tasks(seed)
-    for name in protocol.classifiers:
-        encoder.readout(name)
-    listings = {"support": sources.at(os.fspath(support))} if support else {}
-    listings["test"] = sources.at(os.fspath(test)) if test else _own_test_set(encoder)
-    scoring.require_fit(protocol, *listings.values())
-    sets = {name: cache.decoded(listing, encoder.framing) for name, listing in listings.items()}
-    scoring.require_fit(protocol, *sets.values())
-    seen = int(np.isin(sets["test"].digests, runs.training_digests(run)).sum())
-    if seen:
-        console.say(
-            f"{seen:,} of these {len(sets['test']):,} images were in the training data, which flatters the figures."
-        )
-    results = [result for result, _ in scoring.score_images(encoder, protocol, seed, *sets.values())]
-    data = {name: splits.summary(images) for name, images in sets.items()}
-    return _evaluation(results, seed, began, config=encoder.settings, data=data, seen_in_training=seen)
+    spec.tasks(seed)
+    chosen = [encoder.classifier(choice) for choice in _several(classifier)] or encoder.classifiers()
+    listings = _test_listings(encoder, test, support)
+    spec.fitted("--query", *map(scoring.classes_of, listings.values()))
+    encoder = encoder.ranged_on(next(iter(listings.values())))
+    whole = {name: cache.decoded(listing, encoder.framing) for name, listing in listings.items()}
+    sets = {name: splits.without_copies(images) for name, images in whole.items()}
+    if support is not None:
+        _require_apart(**sets)
+    tasks = scoring.fit_tasks(spec, "--query", *map(scoring.classes_of, sets.values())).tasks(seed)
+    if known := seen.count(run, sets["test"]):
+        console.say(f"{known:,} of these {len(sets['test']):,} images were in training, which flatters the figures.")
+    results = [result for result, _ in scoring.score_images(encoder, chosen, tasks, *sets.values())]
+    data = {
+        name: splits.summary(images) | {"duplicates_dropped": len(whole[name]) - len(images)}
+        for name, images in sets.items()
+    }
+    about = {"config": encoder.settings, "model": encoder.model.as_values(), "data": data, "seen_in_training": known}
+    return _evaluation(results, seed, began, **about)
 
 
 def evaluate_features(
     features: ArrayLike,
     labels: ArrayLike,
     *,
-    classifier: str | Sequence[str] | None = None,
+    classifier: Choice | Sequence[Choice] | None = None,
     way: int | None = None,
     shot: int | Sequence[int] | None = None,
     query: int | None = None,
@@ -132,42 +145,44 @@ def evaluate_features(
 ) -> dict[str, Any]:
     """Few-shot accuracy of features from anywhere. `adapted` says that they are a run's adapted features."""
     runtime.cache_compilations()
-    began, protocol = time.monotonic(), _amended(Protocol(), classifier, way, shot, query, episodes)
-    results, data = scoring.score_features(features, labels, protocol, seed or 0, adapted)
+    began, spec = time.monotonic(), _amended(EvalSpec(), way, shot, query, episodes)
+    chosen = [choosing.choose(choice) for choice in _several(classifier) or spec.classifiers]
+    results, data = scoring.score_features(features, labels, chosen, spec, seed or 0, adapted)
     return _evaluation(results, seed or 0, began, data={"test": data})
 
 
-def as_listing(images: Images) -> Listing:
-    single = isinstance(images, str | os.PathLike | bytes) or not isinstance(images, Iterable)
-    several: Any = [images] if single else images
-    names: list[str] = []
-    in_memory = {}
-    for place, image in enumerate(several):
-        if isinstance(image, str | os.PathLike):
-            names += folders.files_at(image)
-        else:
-            names.append(f"<image {place}>")
-            in_memory[names[-1]] = image
-    return Listing("the images", names, None, lambda name: in_memory.get(name, name))
+def _several(choice: Choice | Sequence[Choice] | None) -> Sequence[Choice]:
+    return [choice] if isinstance(choice, str | Classifier) else choice or []
+
+
+def _test_listings(encoder: Encoder, test: PathLike | None, support: PathLike | None) -> dict[str, Listing]:
+    """The support's first, if it has a set of its own."""
+    listings = {} if support is None else {"support": given.labelled(support, "support")}
+    queries = _own_test_set(encoder) if test is None else given.labelled(test, "test")
+    spelt = labels.spelled_like(queries.labels or [], listings.get("support", queries).class_sizes)
+    listings["test"] = dataclasses.replace(queries, labels=spelt)
+    console.say(" ".join(f"{name.capitalize()}: {listing.counts()}." for name, listing in listings.items()))
+    return listings
 
 
 def _own_test_set(encoder: Encoder) -> Listing:
     data = encoder.settings.get("data")
-    found = sources.find(build(sources.DataSpec, data, "data"), sources.TEST) if data else None
-    if found is None:
-        raise UserError("This run has no test images of its own. Give some with --test DIR.")
+    found = data and sources.find(build(sources.DataSpec, data, "data"), sources.TEST)
+    require(found, "This run has no test images of its own. Give some with --test DIR.")
+    assert found
     return found
 
 
-def _amended(
-    protocol: Protocol, classifier: Any, way: int | None, shot: Any, query: int | None, episodes: int | None
-) -> Protocol:
-    lists = {
-        name: None if value is None else tuple(np.ravel(value).tolist())
-        for name, value in (("classifiers", classifier), ("shots", shot))
-    }
-    changes: dict[str, Any] = {"way": way, "query": query, "episodes": episodes, **lists}
-    return dataclasses.replace(protocol, **{name: value for name, value in changes.items() if value is not None})
+def _require_apart(support: ImageSet, test: ImageSet) -> None:
+    shared = test.names[splits.matches(test, support) >= 0].tolist()
+    require(not shared, f"{len(shared):,} images are in both {support.origin} and {test.origin}:{abridged(shared)}")
+
+
+def _amended(spec: EvalSpec, way: int | None, shot: Any, query: int | None, episodes: int | None) -> EvalSpec:
+    shots = None if shot is None else tuple(np.ravel(shot).tolist())
+    changes: dict[str, Any] = {"way": way, "shots": shots, "query": query, "episodes": episodes}
+    asked = {name: value for name, value in changes.items() if value is not None}
+    return dataclasses.replace(spec, **asked, flexible=tuple(key for key in TASK_KEYS if key not in asked))
 
 
 def _evaluation(results: list[dict[str, Any]], seed: int, began: float, **more: Any) -> dict[str, Any]:

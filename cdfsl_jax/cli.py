@@ -11,9 +11,22 @@ from cdfsl_jax.errors import UserError, require, require_known
 
 _RUN_HELP = "a work directory, an exported file, or a pretrained model such as facebook/dinov2-small"
 _CLASSIFIER_HELP = (
-    "centroid, cosine, matching, ridge or logistic; or the transductive bdcspn, laplacianshot, tim or ptmap. "
-    "With adapted- before it, on the features adapted to the run's pool. Default: the run's own"
+    "cued, centroid, cosine, matching, ridge or logistic; the transductive bdcspn, laplacianshot, tim or ptmap; or "
+    "your own FILE.py. With adapted- before it, on the features adapted to the run's pool. Settings follow a colon, as "
+    "in ridge:alpha=3. Default: the run's own"
 )
+
+
+class _Once(argparse.Action):
+    """Stores a value. A second one would silently take the place of the first, and an empty one of a default."""
+
+    def __call__(
+        self, _: argparse.ArgumentParser, options: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        earlier = getattr(options, self.dest, None)
+        require(not flag or earlier in (None, value), f"{flag} is given twice, as {earlier} and {value}. It takes one.")
+        require(value != "", f"{flag or self.metavar} is empty.")
+        setattr(options, self.dest, value)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -22,7 +35,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.register("action", None, _Once)
+        return added
 
     train = command("train", "Train an encoder, or resume. Set any config key with --config.KEY=VALUE.")
     train.add_argument("name", nargs="?", metavar="CONFIG", help="a name or file, with presets: ssl:folders,small")
@@ -34,7 +49,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     evaluate = command("eval", "Measure few-shot accuracy over many episodes.")
     evaluate.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
     evaluate.add_argument("--features", metavar="FILE.npz", help="arrays `features` and `labels`, in place of RUN")
-    evaluate.add_argument("--test", metavar="DIR", help="labelled images. Default: the run's test set")
+    evaluate.add_argument("--test", metavar="DIR", help="labelled images, or their CSV. Default: the run's own")
     evaluate.add_argument("--support", metavar="DIR", help="draw the support from here, and only queries from --test")
     evaluate.add_argument("--classifier", action="append", help=f"{_CLASSIFIER_HELP}. May be repeated")
     evaluate.add_argument("--shot", type=int, action="append", help="may be repeated. Default: the run's, or 1 and 5")
@@ -58,11 +73,17 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     embed.add_argument("--out", required=True, metavar="FILE.npz")
     embed.add_argument("--classifier", help="write the features that this classifier reads. Default: the run's own")
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR")
-    predict.add_argument("--support", required=True, metavar="DIR", help="examples, as DIR/class/image")
+    predict.add_argument("--support", required=True, metavar="DIR", help="examples, as DIR/class/image or a CSV")
     predict.add_argument("--classifier", help=_CLASSIFIER_HELP)
     predict.add_argument("--reject", action="store_true", help='answer "none of these" far from every class')
     predict.add_argument("--json", action="store_true", help="print JSON, with the labels exactly as they are")
     export.add_argument("--out", required=True, metavar="FILE.safetensors")
+
+    for shared in (evaluate, embed, predict):
+        seeing = shared.add_argument_group("how images are seen. Default: as the run has it")
+        seeing.add_argument("--framing", choices=("whole", "centre"), help="centre is a published model's own crop")
+        seeing.add_argument("--bands", metavar="4,3,2", help="the red, green and blue of many-band images")
+        seeing.add_argument("--range", metavar="LOW,HIGH", help="the black and the white of deep images")
 
     report = command("report", "Compare runs in a page or a table.")
     report.add_argument("runs", nargs="+", metavar="RUN")
@@ -74,13 +95,15 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser, commands = _parser()
     if not arguments or arguments[0].startswith("-"):
         return parser.parse_args(arguments or ["--help"])
-    name, remaining, others, overrides = arguments[0], iter(arguments[1:]), [], {}
+    name, remaining, others, overrides = arguments[0], iter(arguments[1:]), [], dict[str, str]()
     require_known("command", name, commands)
     for argument in remaining:
         if name == "train" and argument.startswith("--config."):
             key, equals, value = argument.removeprefix("--config.").partition("=")
-            overrides[key] = value if equals else next(remaining, "--")
-            require(equals or not overrides[key].startswith("--"), f"{argument} needs a value: {argument}=VALUE.")
+            value = value if equals else next(remaining, "--")
+            require(equals or not value.startswith("--"), f"{argument} needs a value: {argument}=VALUE.")
+            earlier = overrides.setdefault(key, value)
+            require(earlier == value, f"--config.{key} is given twice, as {earlier} and {value}. A list takes commas.")
         else:
             others.append(argument)
     options, unknown = commands[name].parse_known_intermixed_args(others)

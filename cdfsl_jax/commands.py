@@ -6,20 +6,18 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
-from cdfsl_jax import api, console, files, hosts, runtime
-from cdfsl_jax.config import loading
-from cdfsl_jax.data import demo, folders
+from cdfsl_jax import api, console, files, hosts, outputs, runtime
+from cdfsl_jax.data import demo, folders, sources
 from cdfsl_jax.data.images import BrokenImage
+from cdfsl_jax.data.label_tables import NONE_OF_THESE
 from cdfsl_jax.errors import require
-from cdfsl_jax.evaluation import classifiers
-from cdfsl_jax.inference import streaming
-from cdfsl_jax.inference.streaming import Labeller, Prediction
+from cdfsl_jax.features.readouts import AfterBlock
+from cdfsl_jax.inference import given, streaming
+from cdfsl_jax.inference.fitted import FittedClassifier, Prediction
+from cdfsl_jax.inference.runs import Run
 from cdfsl_jax.reporting import tables
-
-NONE_OF_THESE = "none of these"
 
 
 def run(options: Namespace) -> int:
@@ -35,8 +33,6 @@ def run(options: Namespace) -> int:
 
 
 def _run(options: Namespace) -> int:
-    if hasattr(options, "out"):
-        files.require_writable(options.out)
     action = {
         "train": _train,
         "eval": _evaluate,
@@ -52,19 +48,22 @@ def _run(options: Namespace) -> int:
 
 
 def _show(text: str) -> None:
-    if jax.process_index() == 0:
+    if hosts.is_first():
         print(text, flush=True)
 
 
 def _train(options: Namespace) -> None:
+    from cdfsl_jax.config import flat, loading, resuming
+
     require(bool(options.name) != bool(options.config), f"Name one config: {', '.join(loading.shipped())}, or a file.")
     config = options.name or options.config
-    settings = loading.load(config, options.overrides)
+    request = loading.request(config, options.overrides)
     if options.print_config:
-        return _show("\n".join(f"{key} = {json.dumps(value)}" for key, value in loading.flatten(settings).items()))
-    if settings["data"]["preset"] == "demo":
+        settings = flat.flatten(resuming.settle(request, options.workdir).settings)
+        return _show("\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items()))
+    if request.written["data"]["preset"] == "demo":
         console.say(
-            f"This is a demo on generated glyphs. For real data: cdfsl train {settings['name']}:folders "
+            f"This is a demo on generated glyphs. For real data: cdfsl train {request.written['name']}:folders "
             "--config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR"
         )
         console.say(f"Its images are in {demo.folder()}")
@@ -81,9 +80,10 @@ def _evaluate(options: Namespace) -> None:
     require(bool(options.run) != bool(options.features), "Give either RUN or --features FILE.npz.")
     task = {name: getattr(options, name) for name in ("classifier", "way", "shot", "query", "episodes", "seed")}
     if options.run:
-        results = api.evaluate(options.run, options.test, options.support, **task)
+        results = api.evaluate(_viewed(options), options.test, options.support, **task)
     else:
-        require(not (options.test or options.support), "--test and --support need a RUN to embed their images.")
+        for name in ("test", "support", "framing", "bands", "range"):
+            require(getattr(options, name) is None, f"--{name} is about images, so it needs a RUN.")
         arrays = files.read_arrays(options.features, ("features", "labels", "adapted"))
         for name in ("features", "labels"):
             require(name in arrays, f"{options.features} has no array named {name!r}.")
@@ -103,43 +103,60 @@ class _BrokenFiles:
 
 
 def _embed(options: Namespace) -> int:
-    listing, encoder, broken = folders.labelled_if_possible(options.folder), api.load(options.run), _BrokenFiles()
-    classifier = options.classifier or encoder.own_classifier
-    if encoder.attention_layers:
-        console.say("These features leave the attention layers out, since attention depends on the episode.")
-    listing, features = streaming.read_out_all(encoder, encoder.feature_readout(classifier), listing, broken)
+    outputs.check(options.out, outputs.FEATURES, [options.run])
+    table = sources.is_table(options.folder)
+    listing = sources.at(options.folder) if table else folders.labelled_if_possible(options.folder)
+    loaded, broken = api.load(_viewed(options)), _BrokenFiles()
+    encoder, classifier = loaded.ranged_on(listing), loaded.classifier(options.classifier)
+    if encoder.reading != loaded.reading:
+        low, high = encoder.reading.integer_range or encoder.reading.float_range
+        console.say(f"To read other deep images as these are read, give --range={low:g},{high:g}.")
+    readout = encoder.readout(classifier)
+    if isinstance(readout, AfterBlock):
+        console.say(f"These are the plain features: what {classifier.name} adds depends on the task.")
+    listing, features = streaming.read_out_all(encoder, readout.exported, listing, broken)
     arrays: dict[str, Any] = {"features": features, "paths": np.array(listing.names)}
     if listing.labels:
         arrays["labels"] = np.array(listing.labels)
-    if classifier.startswith(classifiers.ADAPTED):
+    if classifier.adapted:
         arrays["adapted"] = True
     files.write_arrays(options.out, arrays)
-    console.say(f"Wrote {len(features):,} x {features.shape[1]:,} features to {options.out}.")
+    console.say(f"Wrote {features.shape[1]:,} features for each of {listing.counts()} to {options.out}.")
     return broken.count
 
 
 def _predict(options: Namespace) -> int:
-    support, images, broken = folders.labelled(options.support), api.as_listing(options.images), _BrokenFiles()
-    encoder = api.load(options.run)
-    labeller = Labeller.fit(encoder, options.classifier or encoder.own_classifier, support, broken)
-    console.say(_expectation(labeller))
-    marks = {"transductive": True} if labeller.predictor.classifier.transductive else {}
-    (_print_json if options.json else _print_csv)(labeller.predict(images, options.reject, broken), marks)
+    support, images = given.labelled(options.support, "support"), given.listing(options.images)
+    encoder, broken = api.load(_viewed(options)), _BrokenFiles()
+    classifier = encoder.classifier(options.classifier)
+    console.say(f"Support: {support.counts()}. Classifier: {classifier.label}.")
+    fitted = FittedClassifier.fit(encoder, classifier, support, broken)
+    predictions = fitted.predict(images, options.reject, broken)
+    console.say(_expectation(fitted))
+    (_print_json if options.json else _print_csv)(
+        predictions, {"transductive": True} if classifier.transductive else {}
+    )
     return broken.count
 
 
-def _expectation(labeller: Labeller) -> str:
-    fitted, validation = labeller.predictor, labeller.predictor.validation
-    summary = f"Support: {len(fitted.examples):,} images of {len(labeller.classes):,} classes. "
-    summary += f"Classifier: {labeller.classifier}"
+def _viewed(options: Namespace) -> Run:
+    changes = {name: value for name in ("framing", "bands", "range") if (value := getattr(options, name)) is not None}
+    return api.load(options.run, **changes) if changes else options.run
+
+
+def _expectation(fitted: FittedClassifier) -> str:
     if fitted.classifier.transductive:
-        return (
-            f"{summary} (transductive: each answer depends on the other images, so there is no leave-one-out accuracy)."
-        )
-    if validation is None:
-        return f"{summary}. Leave-one-out accuracy needs two classes, and a class with two images."
-    method = f"{validation.folds}-fold" if validation.folds else "Leave-one-out"
-    return f"{summary}. {method} accuracy: {validation.accuracy:.1f}% ({validation.correct:,} of {validation.tried:,})."
+        return "It is transductive: each answer depends on the other images, so the examples cannot test it."
+    if len(fitted.classes) == 1:
+        return "With one class, the confidence is the share of its own images that are less like it."
+    if (found := fitted.validation) is None:
+        return "No accuracy can be estimated: no class has a second example."
+    figure = f"{found.accuracy:.1f}% (95% interval {found.low:.0f} to {found.high:.0f}, from {found.tried:,} examples)"
+    if not found.untested:
+        return f"Expected accuracy: {figure}."
+    untested = ", ".join(map(repr, found.untested[:10])) + ", ..." * (len(found.untested) > 10)
+    tested = f"{len(fitted.classes) - len(found.untested):,} of the {len(fitted.classes):,} classes"
+    return f"Expected accuracy on {tested}: {figure}. Not tested, for lack of a second example: {untested}."
 
 
 def _print_csv(predictions: Iterable[Prediction], marks: dict[str, bool]) -> None:

@@ -16,14 +16,14 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def require_known(kind: str, name: str, known: Collection[str]) -> None:
+def require_known(kind: str, name: str, known: Collection[str], advice: str = "") -> None:
     """Refuses a name that is not in `known`, suggesting the nearest one."""
     if name in known:
         return
     nearest = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    choices = f" Choose from: {', '.join(sorted(known))}." if len(known) <= 20 else ""
-    raise UserError(f"Unknown {kind} {name!r}.{hint}{choices}")
+    choices = f" Choose from: {', '.join(sorted(known))}." if len(known) <= 24 else ""
+    raise UserError(f"Unknown {kind} {name!r}.{hint}{choices} {advice}".rstrip())
 
 
 def require_positive(**values: float) -> None:
@@ -36,10 +36,15 @@ def require_fraction(**values: float) -> None:
         require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}.")
 
 
+def tupled(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON's lists as tuples, which can be hashed."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
 def build(kind: Callable[..., Built], values: Mapping[str, Any], section: str) -> Built:
     """A dataclass from JSON values. What it refuses is reported under `section`."""
     try:
-        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+        return kind(**tupled(values))
     except UserError as error:
         raise UserError(f"In {section}: {error}") from error
 

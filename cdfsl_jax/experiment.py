@@ -10,19 +10,21 @@ from etils import epath
 
 from cdfsl_jax import console, files, hosts, parallel, runtime, tensor_file, workdir
 from cdfsl_jax.config import plan as planning
-from cdfsl_jax.config.loading import Settings
+from cdfsl_jax.config import resuming
+from cdfsl_jax.config.flat import Settings
+from cdfsl_jax.config.loading import Request
 from cdfsl_jax.config.plan import Plan
-from cdfsl_jax.data import sources, splits
+from cdfsl_jax.data import ranges, sources, splits
 from cdfsl_jax.data.cache import ImageSet
+from cdfsl_jax.data.framing import Reading
+from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.data.sources import POOL, SOURCE, TEST, VAL
 from cdfsl_jax.errors import UserError, require
-from cdfsl_jax.evaluation import classifiers, embedding, episodes, whitening
-from cdfsl_jax.inference import encoder as encoders
-from cdfsl_jax.inference import runs, scoring
+from cdfsl_jax.features import embedding, readouts, whitening
+from cdfsl_jax.inference import records, runs, scoring, seen
 from cdfsl_jax.inference.encoder import Encoder
-from cdfsl_jax.models import attention, backbones
-from cdfsl_jax.objectives import Attention, Decoder, ProtoNet, Stylize
-from cdfsl_jax.pretrained import adain_files
+from cdfsl_jax.models import backbones
+from cdfsl_jax.objectives.base import Finished, Objective
 from cdfsl_jax.reporting import page, pictures
 from cdfsl_jax.training import loop
 from cdfsl_jax.training.checkpoints import Snapshot
@@ -30,79 +32,79 @@ from cdfsl_jax.training.shared_stages import SharedStages
 from cdfsl_jax.training.step import State
 
 _WHITENING_IMAGES, _SHIFT_IMAGES = 4000, 500
+_QUERY_KEY = "--config.eval.query"
 
 
 def run(
-    settings: Settings, path: files.PathLike | None = None, stage_cache: files.PathLike | None = None
+    request: Request, path: files.PathLike | None = None, stage_cache: files.PathLike | None = None
 ) -> tuple[epath.Path, dict[str, Any]]:
     """Runs or resumes the experiment. Returns its work directory and the content of its results.json."""
-    began, folder = time.monotonic(), workdir.locate(path, settings)
-    workdir.require_same_run(folder, settings)
-    pretrained = runs.load(settings["model"]["pretrained"]) if settings["model"]["pretrained"] else None
-    plan = planning.make(settings, pretrained.model if pretrained else None)
-    start = _starting_state(plan, settings, pretrained)
+    began, (folder, settings, resumed) = time.monotonic(), resuming.settle(request, path)
+    plan = planning.make(settings)
+    planning.require_data(plan, bool(settings["model"]["pretrained"]))
+    start = _starting_state(plan, settings)
     console.say(runtime.describe_devices())
-    data = _load_data(plan)
+    data, reading = _load_data(plan)
     hosts.wait_for_hosts("data loaded")
-    workdir.require_same_run(folder, settings, _fingerprints(data.training))
+    fingerprints = _fingerprints(data.training)
+    workdir.require_same_data(folder, fingerprints)
     if finished := _finished_results(folder, data):
         console.say(f"{folder} is already finished.")
         return folder, finished
-    with workdir.claimed(folder, settings, _fingerprints(data.training)):
+    with workdir.claimed(folder, {"command": request.command, "config": settings, "data": fingerprints}, resumed):
         console.say(f"Work directory: {folder}")
         shared = None
         if stage_cache:
             weights = files.checksum(tensor_file.flatten(start._replace(optimizer={})._asdict()))
-            shared = SharedStages(epath.Path(stage_cache), plan.schedule, data.training, weights)
-        trained = loop.train(plan.schedule, start, data.training, folder, plan.data.device_gigabytes, shared)
-        return folder, _conclude(folder, plan, settings, data, trained, began)
+            shared = SharedStages(epath.Path(stage_cache), plan.recipe, data.training, weights)
+        trained = loop.train(plan.recipe, start, data.training, folder, plan.data.device_gigabytes, shared)
+        encoder = Encoder(_frozen(plan, data.training, trained.state), plan.evaluation, settings, reading)
+        return folder, _conclude(folder, plan, encoder, data, trained, began)
 
 
 def _fingerprints(sets: Mapping[str, ImageSet]) -> dict[str, str]:
     return {name: images.fingerprint for name, images in sets.items()}
 
 
-def _starting_state(plan: Plan, settings: Settings, pretrained: Encoder | None) -> State:
-    model, key = plan.schedule.model, jax.random.key(plan.schedule.seed)
-    variables = (
-        pretrained.variables if pretrained else parallel.to_host(jax.jit(backbones.init, static_argnums=0)(model, key))
-    )
-    if not settings["stylizer"]["vgg"]:
-        return State(variables, {}, {}, [])
-    vgg, decoder = adain_files.load(settings["stylizer"]["vgg"], settings["stylizer"]["decoder"])
-    return State(variables, {Decoder.name: decoder}, {Decoder.name: {"vgg": vgg}}, [])
+def _starting_state(plan: Plan, settings: Settings) -> State:
+    if origin := "@".join(filter(None, (settings["model"]["pretrained"], settings["model"]["revision"]))):
+        variables = runs.load(origin).frozen.variables
+    else:
+        key = jax.random.key(plan.recipe.seed)
+        variables = parallel.to_host(jax.jit(backbones.init, static_argnums=0)(plan.recipe.model, key))
+    return State(variables, *plan.load_supplies(), [])
 
 
-def _load_data(plan: Plan) -> splits.Splits:
+def _load_data(plan: Plan) -> tuple[splits.Splits, Reading]:
     """Checks the classes twice: before the long decoding, and after it has dropped broken files and duplicates."""
     listings = {name: found for name in sources.SPLITS if (found := sources.find(plan.data, name))}
-    _require_classes(plan, {name: (found.origin, found.class_sizes) for name, found in listings.items()})
-    data = splits.load(listings, encoders.framing(plan.schedule.model))
+    _require_classes(plan, listings)
+    reading = plan.data.reading()
+    for name in (POOL, SOURCE, VAL, TEST):  # held-out images set a range only for a kind that training lacks
+        reading = ranges.fit_range(listings[name], reading) if name in listings else reading
+    data = splits.load(listings, plan.recipe.model.frame(reading), plan.data.near_copies)
     sets = data.training | data.held_out
-    _require_classes(plan, {name: (images.origin, images.class_sizes) for name, images in sets.items()})
+    _require_classes(plan, sets)
     counts = (
         f"{name} {len(s):,} images" + (f" of {len(s.classes):,} classes" if s.classes else "")
         for name, s in sets.items()
     )
     console.say(f"Data: {'; '.join(counts)}.")
-    return data
+    return data, reading
 
 
-def _require_classes(plan: Plan, found: Mapping[str, tuple[str, dict[str, int]]]) -> None:
-    protocol = plan.protocol
-    for name in {VAL, TEST} & found.keys():
-        episodes.require_enough(*found[name], protocol.way, max(protocol.shots), protocol.query, "--config.eval.query")
-    if SOURCE not in found:
+def _require_classes(plan: Plan, sets: Mapping[str, Listing | ImageSet]) -> None:
+    for name in {VAL, TEST} & sets.keys():
+        plan.evaluation.fitted(_QUERY_KEY, scoring.classes_of(sets[name]))
+    if SOURCE not in sets:
         return
-    origin, sizes = found[SOURCE]
+    origin, sizes = scoring.classes_of(sets[SOURCE])
     require(len(sizes) >= 2, f"{origin} has {len(sizes)} class, and training needs at least 2.")
     for name, size in sizes.items():
         require(size, f"Class {name!r} in {origin} has 0 usable images.")
-    for stage in plan.schedule.stages:
+    for stage in plan.recipe.stages:
         for objective in stage.objectives:
-            if isinstance(objective, ProtoNet):
-                option = f"--config.stages.{stage.name}.objectives.{objective.name}.query"
-                episodes.require_enough(origin, sizes, objective.way, max(objective.shots), objective.query, option)
+            objective.check_source(origin, sizes, f"--config.stages.{stage.name}.objectives.{objective.name}")
 
 
 def _finished_results(folder: epath.Path, data: splits.Splits) -> dict[str, Any] | None:
@@ -110,8 +112,9 @@ def _finished_results(folder: epath.Path, data: splits.Splits) -> dict[str, Any]
     if not all((folder / name).exists() for name in (workdir.RESULTS, workdir.ENCODER, workdir.REPORT)):
         return None
     try:
-        results = runs.read_record(folder).results
+        results = records.read(folder).results
         runs.load(folder)
+        seen.read(folder)
     except (UserError, OSError) as error:
         console.say(f"{error} Making it again from the last checkpoint.")
         return None
@@ -119,57 +122,53 @@ def _finished_results(folder: epath.Path, data: splits.Splits) -> dict[str, Any]
     return results if stored == _fingerprints(data.training | data.held_out) else None
 
 
-def _finished_encoder(plan: Plan, settings: Settings, training: Mapping[str, ImageSet], state: State) -> Encoder:
-    model = plan.schedule.model
+def _frozen(plan: Plan, training: Mapping[str, ImageSet], state: State) -> readouts.FrozenEncoder:
+    frozen = plan.frozen(state.encoder, state.heads, len(training[SOURCE].classes) if SOURCE in training else 0)
 
     def sample(split: str, most: int) -> np.ndarray:
         chosen = np.sort(np.random.default_rng(0).permutation(len(training[split]))[:most])
-        return embedding.embed(embedding.Adapted(model, state.encoder), training[split].select(chosen))
+        return embedding.embed(frozen, readouts.Detailed(), training[split].select(chosen))
 
     pool = sample(POOL if POOL in training else SOURCE, _WHITENING_IMAGES)
     fitted = whitening.fit(pool, sample(SOURCE, _SHIFT_IMAGES) if SOURCE in training else None)
-    layers = state.heads.get(Attention.name, {})
-    if classifiers.ATTENTION in plan.protocol.classifiers and not layers:  # untrained: a layer that changes nothing
-        layers = parallel.to_host(attention.init(jax.random.key(0), model, (4,), ("support",)))
-    return Encoder(model, state.encoder, plan.protocol, layers, hosts.from_first_host(fitted), settings)
+    return frozen.replace(whitening=hosts.from_first_host(fitted))
 
 
 def _conclude(
-    folder: epath.Path, plan: Plan, settings: Settings, data: splits.Splits, trained: Snapshot, began: float
+    folder: epath.Path, plan: Plan, encoder: Encoder, data: splits.Splits, trained: Snapshot, began: float
 ) -> dict[str, Any]:
-    encoder, first_host = _finished_encoder(plan, settings, data.training, trained.state), jax.process_index() == 0
-    if first_host:
+    if hosts.is_first():
         encoder.save(folder / workdir.ENCODER)
-        files.write_arrays(folder / workdir.TRAINING_DIGESTS, {name: s.digests for name, s in data.training.items()})
-    scored = {
-        name: scoring.score_images(encoder, plan.protocol, plan.schedule.seed, images)
-        for name, images in data.held_out.items()
-    }
-    stylize = plan.schedule.objectives.get(Stylize.name)
+        seen.write(folder, data.training)
+    scored = {}
+    for name, images in data.held_out.items():
+        tasks = scoring.fit_tasks(plan.evaluation, _QUERY_KEY, scoring.classes_of(images)).tasks(plan.recipe.seed)
+        scored[name] = scoring.score_images(encoder, plan.classifiers, tasks, images)
+    objectives, state = plan.recipe.objectives, trained.state
+    finished = Finished(plan.recipe.model, state.heads, state.buffers, objectives, data.training)
+    drawn = {file: picture for o in objectives.values() for file, picture in o.pictures(finished).items()}
+    notes: dict[str, str | None] = {name: None for kind in Objective.kinds.values() for name in kind().notes()}
+    notes |= {name: note for objective in objectives.values() for name, note in objective.notes().items()}
     results = {
         "results": [result for result, _ in scored.get(TEST, [])],
         "validation": [result for result, _ in scored.get(VAL, [])],
         "format": workdir.FORMAT,
-        "config": settings,
-        "seed": plan.schedule.seed,
+        "config": encoder.settings,
+        "seed": plan.recipe.seed,
         "data": data.describe(),
         "devices": trained.devices or jax.device_count(),
-        "images_encoded": plan.schedule.images_encoded,
-        "stylizer": ("pretrained VGG" if settings["stylizer"]["vgg"] else "trained in the run") if stylize else None,
+        "images_encoded": plan.recipe.images_encoded,
+        **notes,
+        "pictures": {file: {"title": picture.title, "caption": picture.caption} for file, picture in drawn.items()},
         "time": {"training_seconds": trained.seconds, "command_seconds": time.monotonic() - began},
         **runtime.describe(),
     }
-    details = (
-        pictures.details(encoder, data.held_out[TEST], [scores for _, scores in scored[TEST]]) if TEST in scored else {}
-    )
-    if first_host:
-        if isinstance(stylize, Stylize):
-            sheet = pictures.stylized_sheet(
-                stylize, encoder.model, trained.state.heads, trained.state.buffers, data.training
-            )
-            files.write(folder / workdir.STYLIZED, sheet)
+    details = pictures.details(encoder, data.held_out[TEST], scored[TEST]) if TEST in scored else {}
+    if hosts.is_first():
+        for file, picture in drawn.items():
+            files.write(folder / file, pictures.sheet(picture.rows))
         files.write_arrays(folder / workdir.DETAILS, details)
         files.write_json(folder / workdir.RESULTS, results)
-        files.write(folder / workdir.REPORT, page.render([runs.read_record(folder)]))
+        files.write(folder / workdir.REPORT, page.render([records.read(folder)]))
     hosts.wait_for_hosts("results written")
     return results

@@ -45,16 +45,6 @@ def replacing(path: PathLike) -> Iterator[epath.Path]:
             scratch.unlink()
 
 
-def require_writable(path: PathLike) -> None:
-    """Refuses an output file before the work that would fill it."""
-    if not is_remote(path):
-        require(not Path(path).is_dir(), f"{path} is a folder. Name a file.")
-        folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
-        require(
-            folder.is_dir() and os.access(folder, os.W_OK), f"Cannot write {path}: {folder} is not a writable folder."
-        )
-
-
 def write(path: PathLike, content: str | bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)

@@ -13,7 +13,7 @@ from flax import traverse_util
 from cdfsl_jax import files
 from cdfsl_jax.errors import UserError, require
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -30,8 +30,8 @@ def save(path: files.PathLike, tree: Mapping[str, Any], header: Mapping[str, Any
     files.write(path, safetensors.numpy.save(arrays, metadata))
 
 
-def load(path: files.PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tree and the header."""
+def load(path: files.PathLike) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The tree, the header and the format."""
     content = epath.Path(path).read_bytes()
     try:
         arrays = safetensors.numpy.load(content)
@@ -42,4 +42,4 @@ def load(path: files.PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     files.require_format(path, int(version) if version.isdigit() else None, _FORMAT)
     expected = files.digest([metadata.get("header"), files.checksum(arrays)])
     require(metadata.get("checksum") == expected, f"{path} is damaged: its checksum does not match.")
-    return unflatten(arrays), json.loads(metadata["header"])
+    return unflatten(arrays), json.loads(metadata["header"]), int(version)

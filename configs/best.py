@@ -18,5 +18,5 @@ def get_config(presets: str = "") -> ConfigDict:
     # Shape carries from one domain to another; colour and texture do not.
     config.augment.weak.update(min_area=0.5, grey=0.3, outline=0.2)
     config.augment.strong.update(min_area=0.45, tilt=0.2, outline=0.25, invert=0.15)
-    config.eval.classifiers = ("adapted-logistic", "centroid")
+    config.eval.classifiers = ("adapted-cued", "centroid")
     return config

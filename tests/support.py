@@ -10,7 +10,10 @@ import numpy as np
 from PIL import Image
 
 from cdfsl_jax import tensor_file
-from cdfsl_jax.config import loading
+from cdfsl_jax.classifiers import Classifier
+from cdfsl_jax.config import flat, loading
+
+ON_VECTORS = [name for name, kind in Classifier.kinds.items() if kind.on_vectors]
 
 _TINY = {
     "steps": 6,
@@ -51,6 +54,20 @@ def write_classes(folder, classes, count, seed, noise=40):
     return folder
 
 
+def write_textures(folder, count, seed):
+    """Faint stripes, checks or nothing, under strong and random colours: what random weights see is the colours."""
+    rng, (y, x) = np.random.default_rng(seed), np.mgrid[:24, :24] * 2 * np.pi / 6
+    for name in ("across", "down", "checked", "plain"):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            across, down = np.sin(y + rng.uniform(0, 7)), np.sin(x + rng.uniform(0, 7))
+            pattern = {"across": across, "down": down, "checked": 1.4 * across * down, "plain": 0 * x}[name]
+            ground = np.asarray(Image.fromarray(rng.integers(40, 215, (2, 2, 3), np.uint8)).resize((24, 24)))
+            pixels = ground + 30 * pattern[..., None] + rng.normal(0, 5, ground.shape)
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name / f"{number:02}.png")
+    return folder
+
+
 def write_dataset(root):
     for seed, (split, classes) in enumerate({"source": "abcde", "unlabelled": "fghi", "test": "jklmn"}.items()):
         write_classes(root / split, classes, 10, seed)
@@ -58,8 +75,9 @@ def write_dataset(root):
 
 def shrinking(settings):
     """Overrides that shrink a config to a few steps of a few images."""
-    overrides = {"model.backbone": "conv4", "model.width": 0.125, "model.image_size": 16, "eval.episodes": 50}
-    for key, value in loading.flatten(settings).items():
+    network = {"model.backbone": "conv4", "model.width": 0.125, "model.image_size": 16}
+    overrides = {"eval.episodes": 50} | ({} if settings["model"]["pretrained"] else network)
+    for key, value in flat.flatten(settings).items():
         if value and key.startswith(("stages.", "eval.")) and (name := key.rpartition(".")[2]) in _TINY:
             overrides[key] = _TINY[name]
     return overrides | {"eval.shots": "2"}
@@ -67,7 +85,11 @@ def shrinking(settings):
 
 def tiny(config, data, **more):
     splits = {f"data.{split}": data / split for split in ("source", "unlabelled", "test")}
-    return shrinking(loading.load(f"{config}:folders,small")) | splits | more
+    structural = {
+        key: value for key, value in more.items() if key in ("model.pretrained", "stylizer.vgg", "stylizer.decoder")
+    }
+    structural |= {"data.source": more.get("data.source", "source")}
+    return shrinking(loading.load(f"{config}:folders,small", structural)) | splits | more
 
 
 def train_arguments(config, overrides, workdir):

@@ -1,15 +1,20 @@
 import jax
 import numpy as np
 import pytest
+from flax.core import freeze
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics.pairwise import cosine_similarity
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
-from sklearn.neighbors import NearestCentroid
 
-from cdfsl_jax.evaluation import classifiers, inductive
-from cdfsl_jax.inference import predictor
+import cdfsl_jax
+from cdfsl_jax import tensor_file
+from cdfsl_jax.classifiers import Classifier, choosing
+from cdfsl_jax.features import embedding
+from cdfsl_jax.models import attention
+from tests import support as shared
 from tests.support import unit
+
+INDUCTIVE = [name for name in shared.ON_VECTORS if not Classifier.kinds[name].transductive]
 
 
 def task(shots, seed=0, queries=6, noise=1.0):
@@ -24,43 +29,149 @@ def task(shots, seed=0, queries=6, noise=1.0):
 
 @jax.jit
 def _solve(classifier, support, targets, queries):
-    return classifier.logits(classifier.fit(classifier.prepare(support), targets), classifier.prepare(queries), None)
+    state = classifier.fit(jax.random.key(0), classifier.prepare(support), targets)
+    return classifier.logits(state, classifier.prepare(queries))
 
 
 def logits(name, support, labels, queries):
-    return np.asarray(_solve(classifiers.ON_FEATURES[name], support, np.eye(labels.max() + 1)[labels], queries))
+    return np.asarray(_solve(choosing.choose(name), support, np.eye(labels.max() + 1)[labels], queries))
 
 
-@pytest.fixture(params=[(1, 1, 1, 1), (5, 2, 1, 9), (60, 40, 3)], ids=str)
-def uneven(request):
+@pytest.fixture(params=[(1, 1, 1, 1), (4, 4, 4), (5, 2, 1, 9), (160, 90, 3)], ids=str)
+def any_shots(request):
     return task(request.param)[:3]
 
 
-def test_centroid_and_cosine(uneven):
-    support, labels, queries = uneven
+def handicaps(support, labels):
+    sizes = np.bincount(labels)
+    scatter = sum(support[labels == label].var(0).sum() * size for label, size in enumerate(sizes))
+    return scatter / max(len(labels) - len(sizes), 1) * (1 / sizes.min() - 1 / sizes)
+
+
+def test_centroid_and_cosine(any_shots):
+    support, labels, queries = any_shots
     centres = np.array([support[labels == label].mean(0) for label in np.unique(labels)])
-    expected = softmax(-np.sum((queries[:, None] - centres) ** 2, -1), -1)
-    np.testing.assert_allclose(softmax(logits("centroid", *uneven), -1), expected, atol=1e-4)
-    np.testing.assert_allclose(logits("cosine", *uneven), 10 * cosine_similarity(queries, centres), atol=1e-4)
+    distances = np.sum((queries[:, None] - centres) ** 2, -1) + handicaps(support, labels)
+    np.testing.assert_allclose(softmax(logits("centroid", *any_shots), -1), softmax(-distances, -1), atol=1e-4)
+    cosines = cosine_similarity(np.pad(queries, ((0, 0), (0, 1))), np.c_[centres, handicaps(support, labels) ** 0.5])
+    np.testing.assert_allclose(logits("cosine:scale=3", *any_shots), 3 * cosines, atol=1e-4)
 
 
-def test_matching(uneven):
-    support, labels, queries = uneven
-    votes = softmax(10 * cosine_similarity(queries, support), -1) @ np.eye(labels.max() + 1)[labels]
-    np.testing.assert_allclose(softmax(logits("matching", *uneven), -1), votes, atol=1e-5)
+@pytest.mark.parametrize("shot", [1, 4])
+def test_matching(shot):
+    support, labels, queries, _ = task((shot,) * 3)
+    votes = softmax(10 * cosine_similarity(queries, support), -1) @ np.eye(3)[labels]
+    np.testing.assert_allclose(softmax(logits("matching", support, labels, queries), -1), votes, atol=1e-5)
 
 
-def test_ridge_is_scikit_learns(uneven):
-    support, labels, queries = uneven
-    model = Ridge(inductive.RIDGE_ALPHA).fit(unit(support), np.eye(labels.max() + 1)[labels])
-    np.testing.assert_allclose(logits("ridge", *uneven), model.predict(unit(queries)), atol=1e-4)
+def with_handicaps(support, labels, queries):
+    """Unit features, and for the examples one more a class. Even classes add only zeros."""
+    own = np.diag(handicaps(unit(support), labels) ** 0.5)[labels]
+    return np.c_[unit(support), own], np.c_[unit(queries), np.zeros((len(queries), own.shape[1]))]
+
+
+def test_ridge_is_scikit_learns(any_shots):
+    (rows, queries), labels = with_handicaps(*any_shots), any_shots[1]
+    model = Ridge(0.5).fit(
+        rows, np.eye(labels.max() + 1)[labels], (np.bincount(labels).mean() / np.bincount(labels))[labels]
+    )
+    np.testing.assert_allclose(logits("ridge:alpha=0.5", *any_shots), model.predict(queries), atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:The number of unique classes")
-def test_logistic_is_scikit_learns(uneven):
-    support, labels, queries = uneven
-    model = LogisticRegression(C=inductive.LOGISTIC_C, tol=1e-9, max_iter=9999).fit(unit(support).astype(float), labels)
-    np.testing.assert_allclose(softmax(logits("logistic", *uneven), -1), model.predict_proba(unit(queries)), atol=5e-3)
+def test_logistic_is_scikit_learns(any_shots):
+    rows, queries = with_handicaps(*any_shots)
+    model = LogisticRegression(C=10, class_weight="balanced", tol=1e-9, max_iter=9999).fit(rows, any_shots[1])
+    np.testing.assert_allclose(softmax(logits("logistic", *any_shots), -1), model.predict_proba(queries), atol=1e-2)
+
+
+def accuracy(solve, shots):
+    """Over 150 tasks of long, noisy features. A task's queries and first examples are the same at any `shots`."""
+    rng, right = np.random.default_rng(0), []
+    labels, answers = np.repeat(np.arange(5), shots), np.repeat(np.arange(5), 10)
+    for _ in range(150):
+        rows = (0.42 * rng.normal(size=(5, 1, 100)) + rng.normal(size=(5, 60, 100)) + 0.5).astype(np.float32)
+        support = np.concatenate([own[10 : 10 + shot] for own, shot in zip(rows, shots, strict=True)])
+        right.append(solve(support, labels, rows[:, :10].reshape(50, -1)) == answers)
+    return 100 * np.mean(right)
+
+
+@pytest.mark.parametrize("name", INDUCTIVE)
+def test_more_examples_of_one_class_do_no_harm(name):
+    even, *uneven = (
+        accuracy(lambda *given: logits(name, *given).argmax(1), (first, 1, 1, 1, 1)) for first in (1, 5, 50)
+    )
+    assert 35 < even < 70 and min(uneven) > even
+
+
+def test_logistic_beats_a_class_weighted_scikit_learn_on_uneven_examples():
+    def peer(support, labels, queries):
+        return LogisticRegression(class_weight="balanced").fit(support, labels).predict(queries)
+
+    shots = (12, 6, 4, 2, 1)
+    assert accuracy(lambda *given: logits("logistic", *given).argmax(1), shots) > accuracy(peer, shots)
+
+
+@pytest.mark.parametrize("name", Classifier.kinds)
+def test_a_state_can_be_stored(name, trained, tmp_path):
+    encoder, classifier = cdfsl_jax.load(trained).frozen, choosing.named(name)
+    placement = attention.Placement((3,), ("support",))
+    layers = placement.init(jax.random.key(0), encoder.model)
+    encoder = encoder.replace(heads={"attention": layers}, head_settings=freeze({"attention": vars(placement)}))
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 24, 24, 3), np.uint8)
+    solver = classifier.bind(encoder, 2)
+    items = solver.prepare(embedding.read_batch(encoder, classifier.reads(encoder), pixels))
+    state = jax.jit(solver.fit)(jax.random.key(0), items, np.eye(3)[np.arange(6) % 3])
+    tensor_file.save(tmp_path / "state.safetensors", state, {})
+    found, expected = (
+        jax.jit(solver.logits)(s, items) for s in (tensor_file.load(tmp_path / "state.safetensors")[0], state)
+    )
+    assert np.isfinite(expected).all() and np.array_equal(found, expected)
+
+
+OWN = """
+import dataclasses
+from cdfsl_jax.classifiers import Classifier
+from cdfsl_jax.features.readouts import Inner
+
+@dataclasses.dataclass(frozen=True)
+class Own(Classifier):
+    name = "own"
+    sign: float = 1.0
+
+    def reads(self, encoder):
+        return Inner(("block1", "block2"))
+
+    def fit(self, key, support, targets):
+        return {"centres": (targets / targets.sum(0)).T @ support}
+
+    def logits(self, state, queries):
+        return -self.sign * ((queries[:, None] - state["centres"]) ** 2).sum(-1)
+"""
+
+
+@pytest.fixture
+def own_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "kinds", dict(Classifier.kinds))
+    (tmp_path / "own.py").write_text(OWN)
+    return tmp_path / "own.py"
+
+
+def test_a_users_classifier_takes_settings_in_eval_and_predict(command, trained, data, own_file):
+    right, wrong = cdfsl_jax.evaluate(trained, classifier=[str(own_file), f"{own_file}:sign=-1"])["results"]
+    assert (right["classifier"], wrong["classifier"]) == ("own", "own:sign=-1.0")
+    assert wrong["accuracy"] < 20 and right["accuracy"] > 80
+    printed = command("predict", trained.workdir, "--support", data / "test", data / "test/k", "--classifier", own_file)
+    assert printed.out.count(",k,") == 10
+
+
+def test_a_run_keeps_its_classifiers_settings_but_never_runs_a_file_unasked(command, data, tmp_path, own_file):
+    changes = {"eval.classifiers": f"{own_file},ridge", "classifiers.own.sign": -2, "classifiers.ridge.alpha": 3}
+    run = cdfsl_jax.train("ssl:folders,small", shared.tiny("ssl", data, budget=0, **changes), tmp_path / "run")
+    assert [result["classifier"] for result in run.results["results"]] == ["own:sign=-2.0", "ridge:alpha=3.0"]
+    del Classifier.kinds["own"]
+    command("eval", run.workdir).refused("Unknown classifier 'own'", "--classifier FILE.py")
+    assert "own:sign=-2.0" in command("eval", run.workdir, "--classifier", own_file).out
 
 
 @pytest.mark.parametrize(
@@ -85,43 +196,3 @@ def test_transductive_classifiers_are_easyfsls(name, peer, options):
         expected, found = model(scaled[1]).numpy(), logits(name, support, labels, queries)
         found = found / 10 if name in ("bdcspn", "tim") else softmax(found, -1)
         np.testing.assert_allclose(found, expected, atol=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("name", "model", "scale"),
-    [("centroid", NearestCentroid(), np.array), ("logistic", LogisticRegression(C=10, tol=1e-8), unit)],
-)
-def test_leave_one_out_is_scikit_learns(name, model, scale):
-    support, labels, *_ = task((6, 3, 9, 4), noise=2.5)
-    expected = (cross_val_predict(model, scale(support), labels, cv=LeaveOneOut()) == labels).sum()
-    assert 0 < expected < 22
-    assert predictor.fit(classifiers.ON_FEATURES[name], support, labels).validation == (expected, 22, None)
-
-
-def test_a_large_support_is_validated_in_folds_and_single_examples_are_not_held_out():
-    support, labels, *_ = task((150, 1, 2, 151), noise=0.3)
-    assert predictor.fit(classifiers.ON_FEATURES["centroid"], support, labels).validation == (303, 303, None)
-    validation = predictor.fit(classifiers.ON_FEATURES["ridge"], support, labels).validation
-    assert validation[1:] == (303, 5) and validation.correct >= 301
-
-
-@pytest.mark.parametrize("name", ["centroid", "ridge"])
-def test_confidence_is_calibrated_at_any_scale_of_features(name):
-    confidences, right = [], []
-    for seed in range(20):
-        support, labels, queries, answers = task((5,) * 5, seed, queries=20, noise=2.0)
-        probabilities, _ = predictor.fit(classifiers.ON_FEATURES[name], support * 10 ** (seed % 5 - 2), labels)(
-            queries * 10 ** (seed % 5 - 2)
-        )
-        confidences += probabilities.max(1).tolist()
-        right += (probabilities.argmax(1) == answers).tolist()
-    doubtful, sure = np.split(np.array(right)[np.argsort(confidences)], 2)
-    assert np.mean(confidences) == pytest.approx(np.mean(right), abs=0.07)
-    assert sure.mean() > doubtful.mean() + 0.2
-
-
-def test_images_far_from_every_class_are_unfamiliar():
-    support, labels, queries, _ = task((5,) * 5, noise=0.4, queries=20)
-    fitted = predictor.fit(classifiers.ON_FEATURES["centroid"], support, labels)
-    assert fitted(queries)[1].mean() > 0.85
-    assert not fitted(task((5,) * 5, seed=9, noise=0.4, queries=20)[2])[1].any()

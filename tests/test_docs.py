@@ -28,12 +28,14 @@ def a_users_folder(data, tmp_path, monkeypatch):
     support.write_classes(tmp_path / "examples", "vwxyz", 2, seed=8)
     support.copy_images(data / "test/j", tmp_path / "new", 3)
     monkeypatch.chdir(tmp_path)
-    load = loading.load
+    request = loading.request
 
     def shrunk(config, overrides=None):
-        return load(config, support.shrinking(load(config)) | {"model.pretrained_max_size": 32} | (overrides or {}))
+        asked = request(config, overrides).settings
+        small = {"model.image_size": 32} if asked["model"]["pretrained"] else {}
+        return request(config, support.shrinking(asked) | small | (overrides or {}))
 
-    monkeypatch.setattr(loading, "load", shrunk)
+    monkeypatch.setattr(loading, "request", shrunk)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
@@ -43,6 +45,8 @@ def test_examples_run(page, command):
     for language, code in examples(page):
         if "def get_config" in code:
             Path("entropy.py").write_text(code)
+        elif "(Classifier)" in code:
+            Path("nearest.py").write_text(code)
         elif language == "python":
             exec(code, names)
         for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
@@ -59,7 +63,7 @@ def test_links_and_named_functions_exist(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    for name in re.findall(r"`((?:models|objectives|clustering|evaluation)\.\w+\.[\w.]+)`", page.read_text()):
+    for name in re.findall(r"`((?:models|objectives|clustering|evaluation|classifiers|features)\.\w+\.[\w.]+)`", page.read_text()):
         assert pydoc.locate(f"cdfsl_jax.{name}"), name
 
 

@@ -19,7 +19,6 @@ from cdfsl_jax.objectives import (
     SimClr,
     Stylize,
     Supervised,
-    stylize,
 )
 from cdfsl_jax.objectives.base import Batch, Setup, Step
 from cdfsl_jax.training.optimizer import Optimizer
@@ -42,7 +41,7 @@ def make_step(*objectives):
             images = jax.numpy.asarray(rng.random((size, 16, 16, 3), np.float32))
             batches[view] = Batch(images, np.arange(size) % POOL, np.arange(size) % CLASSES, turns)
             features[view] = rng.normal(size=(size, DIM)).astype(np.float32)
-    return Step(MODEL, encoder, heads, buffers, key, 0.25, batches, {}, features)
+    return Step(MODEL, encoder, heads, buffers, key, 0.25, batches, {}, features, {o.name: o for o in objectives})
 
 
 def outcome(objective, step):
@@ -175,13 +174,32 @@ def test_style_loss():
 def test_stylize_replaces_its_share_of_the_source_and_keeps_the_labels(coefficient):
     supervised, objective = Supervised(batch=6), Stylize(styles=2, coefficient=coefficient)
     step, (view,) = make_step(Decoder(batch=1, depth=1, width=4), supervised, objective), supervised.views()
-    encode, decode = stylize.networks(MODEL, step.heads["decoder"], step.buffers["decoder"])
+    encode, decode = objective.networks(step)
     before = step.batches[view]
     edited, copies = jax.jit(lambda: (objective.edit(step)[view], decode(encode(before.images)[-1]).clip(0, 1)))()
     changed = np.asarray(edited.images != before.images).any((1, 2, 3))
     assert changed.sum() == 3
     assert (edited.labels == before.labels).all()
     assert np.allclose(edited.images[changed], copies[changed], atol=1e-4) == (coefficient == 0)
+
+
+def test_decoder_loss_is_content_plus_style_plus_reconstruction():
+    objective = Decoder(batch=2, depth=1, width=4, style_weight=3.0, pixel_weight=7.0)
+    step = make_step(objective)
+    encode, decode = (jax.jit(network) for network in objective.networks(step))
+    content, styles = (step.batches[view].images for view in objective.views())
+
+    def moments(x):
+        return np.mean(x, (1, 2), keepdims=True), np.sqrt(np.var(x, (1, 2), ddof=1, keepdims=True) + 1e-5)
+
+    original, wanted = np.asarray(encode(content)[-1]), [np.asarray(level) for level in encode(styles)]
+    (mu, sigma), (style_mu, style_sigma) = moments(original), moments(wanted[-1])
+    target = style_sigma * (original - mu) / sigma + style_mu
+    found = [np.asarray(level) for level in encode(decode(target))]
+    pairs = [pair for a, b in zip(found, wanted, strict=True) for pair in zip(moments(a), moments(b), strict=True)]
+    pixels = np.mean((decode(original) - content) ** 2) / 2 + np.mean((decode(wanted[-1]) - styles) ** 2) / 2
+    expected = np.mean((found[-1] - target) ** 2) + 3 * sum(np.mean((a - b) ** 2) for a, b in pairs) + 7 * pixels
+    assert outcome(objective, step).loss == pytest.approx(expected, rel=1e-4)
 
 
 def test_schedules():

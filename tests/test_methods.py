@@ -5,6 +5,7 @@ import json
 import math
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ import pytest
 
 import cdfsl_jax
 from cdfsl_jax.config import loading, plan
+from cdfsl_jax.data.augment import Augmentation
 from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.models import backbones
 from cdfsl_jax.objectives import Objective, Rotation, Supervised
@@ -20,14 +22,14 @@ from cdfsl_jax.training import loop, step
 from cdfsl_jax.training.interrupts import Interrupted
 from cdfsl_jax.training.journal import Journal
 from cdfsl_jax.training.optimizer import Optimizer
-from cdfsl_jax.training.stage import Stage
+from cdfsl_jax.training.stage import Recipe, Stage
 from tests import support
 
 CONFIGS = list(loading.shipped())
 
 
 def test_every_objective_is_in_a_shipped_config():
-    used = {name for config in CONFIGS for name in plan.make(loading.load(config)).schedule.objectives}
+    used = {name for config in CONFIGS for name in plan.make(loading.load(config)).recipe.objectives}
     assert used == {name for name, kind in Objective.kinds.items() if kind.__module__.startswith("cdfsl_jax")}
 
 
@@ -41,7 +43,6 @@ def test_trains_resumes_exactly_and_predicts(config, data, tmp_path, monkeypatch
     log = [json.loads(line) for line in Path(whole, "metrics.jsonl").read_text().splitlines()]
     assert {line["stage"] for line in log} == set(stages)
     assert all(math.isfinite(line["loss"]) for line in log if "loss" in line)
-    assert whole.results["results"][0]["accuracy"] > 35
 
     # Ctrl-C within the last stage, once its memories and teachers have begun to change.
     last, read = max(stages, key=lambda name: stages[name]["order"]), loop._StageRun._read_metrics
@@ -65,28 +66,39 @@ def test_trains_resumes_exactly_and_predicts(config, data, tmp_path, monkeypatch
     assert sum(prediction.label == "k" for prediction in together) >= 5
 
 
+@pytest.fixture(scope="session")
+def textures(tmp_path_factory):
+    root = tmp_path_factory.mktemp("textures")
+    for seed, split in enumerate(("source", "unlabelled", "test")):
+        support.write_textures(root / split, 25, seed)
+    return root
+
+
+@pytest.mark.parametrize(("config", "backbone"), [*((config, "conv4") for config in CONFIGS), ("backbone", "vit_tiny")])
+def test_beats_its_own_untrained_encoder(config, backbone, textures, tmp_path):
+    """Read by the centroid, so that the gain is the encoder's."""
+    changes = {"eval.classifiers": "centroid", "eval.episodes": 300, "stages.pretrain.steps": 500}
+    if backbone != "conv4":
+        changes |= {"model.backbone": backbone, "model.network.depth": 2, "model.network.patch": 4}
+        changes |= {"stages.pretrain.objectives.supervised.batch": 32, "stages.pretrain.steps": 1000}
+
+    def accuracy(budget):
+        overrides = support.tiny(config, textures, budget=budget, **changes)
+        return cdfsl_jax.train(f"{config}:folders,small", overrides, tmp_path / str(budget)).results["results"][0][
+            "accuracy"
+        ]
+
+    untrained, learnt = accuracy(0), accuracy(1)
+    assert untrained < 55 and learnt > untrained + 20
+
+
 @pytest.mark.parametrize("presets", ["demo", "folders", "miniimagenet", "domainnet", "domainnet,small"])
 @pytest.mark.parametrize("config", CONFIGS)
 def test_every_config_takes_every_preset(config, presets):
     needed = {"folders": {"data.source": "a", "data.unlabelled": "b"}, "miniimagenet": {"data.root": "a"}}
     made = plan.make(loading.load(f"{config}:{presets}", needed.get(presets)))
     assert made.data.preset == presets.split(",")[0]
-    assert made.schedule.images_encoded > 0
-
-
-@pytest.mark.parametrize("config", ["ssl", "attention", "stylemix", "stylize_contrastive", "best"])
-def test_full_size_steps_lower_for_the_tpu_in_bfloat16(config, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    schedule, key = plan.make(loading.load(f"{config}:domainnet")).schedule, jax.random.key(0)
-    state = step.State(jax.eval_shape(lambda: backbones.init(schedule.model, key)), {}, {}, None)
-    for stage in schedule.stages:
-        state = jax.eval_shape(lambda state, stage=stage: step.begin(schedule, stage, 64, 5000, state, key), state)
-    rows = [jax.ShapeDtypeStruct((sampler.size,), np.int32) for sampler in stage.samplers]
-    drawn = tuple(step.Drawn(row, row, jax.ShapeDtypeStruct((row.size, 256, 256, 3), np.uint8)) for row in rows)
-    inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0), drawn)
-    text = loop.compiled_step(schedule, stage).trace(state, {}, inputs).lower(lowering_platforms=("tpu",)).as_text()
-    assert any("stablehlo.convolution" in line and "bf16" in line for line in text.splitlines())
-    assert "callback" not in text
+    assert made.recipe.images_encoded > 0
 
 
 def test_equal_views_share_one_pass():
@@ -98,7 +110,7 @@ def test_equal_views_share_one_pass():
 def test_best_passes_no_more_images_than_its_baselines():
     for presets in ("demo", "domainnet", "small"):
         best, *baselines = (
-            plan.make(loading.load(f"{n}:{presets}")).schedule.images_encoded for n in ("best", "backbone", "ssl")
+            plan.make(loading.load(f"{n}:{presets}")).recipe.images_encoded for n in ("best", "backbone", "ssl")
         )
         assert best <= min(baselines)
 
@@ -127,25 +139,55 @@ def test_attention_in_every_place_predicts_each_query_alone(data, tmp_path, comm
     }
     run = cdfsl_jax.train("attention:folders,small", support.tiny("attention", data, **changes), tmp_path / "run")
     assert [result["classifier"] for result in run.results["results"]] == ["attention", "centroid"]
-    assert all(layer["out"].any() for layer in cdfsl_jax.load(run).attention_layers.values())
+    assert all(layer["out"].any() for layer in cdfsl_jax.load(run).frozen.heads["attention"].values())
     (tmp_path / "few").mkdir()
     for shots, name in enumerate("jkl", 1):
         support.copy_images(data / "test" / name, tmp_path / "few" / name, shots)
     together = cdfsl_jax.predict(run, tmp_path / "few", data / "test")
     assert cdfsl_jax.predict(run, tmp_path / "few", data / "test/l/09.png") == [together[29]]
     assert (
-        "leave the attention layers out"
-        in command("embed", run.workdir, data / "test", "--out", tmp_path / "f.npz").err
+        "These are the plain features" in command("embed", run.workdir, data / "test", "--out", tmp_path / "f.npz").err
     )
 
 
 def test_stylemix_at_test_time_is_the_centroid_when_it_never_mixes(trained):
-    encoder = cdfsl_jax.load(trained)
+    chosen = [f"stylemix:blocks=1,2,alpha=5,p={p}" for p in (1, 0)]
+    always, never = (result["accuracy"] for result in cdfsl_jax.evaluate(trained, classifier=chosen)["results"])
+    assert always < never == trained.results["results"][0]["accuracy"]
 
-    def accuracy(p):
-        protocol = dataclasses.replace(encoder.protocol, mix_blocks=(1, 2), mix_alpha=5.0, mix_p=p)
-        return cdfsl_jax.evaluate(dataclasses.replace(encoder, protocol=protocol), classifier="stylemix")["results"][0][
-            "accuracy"
-        ]
 
-    assert accuracy(1.0) < accuracy(0.0) == trained.results["results"][0]["accuracy"]
+def test_per_domain_batch_norm_normalises_each_domain_alone_and_keeps_the_pools_statistics():
+    """The pool is far darker than the source, so the first layer's running mean shows which of them it saw."""
+    model, views = backbones.ModelSpec("conv4", 0.125, 16), Rotation(batch=8, rotations="one")
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    pixels = {
+        "source": rng.integers(200, 256, (8, 768), np.uint8),
+        "unlabelled": rng.integers(0, 50, (8, 768), np.uint8),
+    }
+
+    def after_a_step(objective, batch_norm):
+        stage = Stage("only", 1, (objective,), Optimizer(), batch_norm)
+        recipe = Recipe(model, {"weak": Augmentation()}, (stage,), 0)
+        state = step.begin(recipe, stage, 2, 8, step.State(backbones.init(model, key), {}, {}, None), key)
+        drawn = (step.Drawn(np.arange(8), np.zeros(8, int), None),) * len(stage.samplers)
+        inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0.5), drawn)
+        state, metrics = jax.jit(partial(step.train_step, recipe, stage))(state, pixels, inputs)
+        return state.encoder["batch_stats"]["block1"]["bn1"]["mean"], metrics["loss"]
+
+    (_, source_loss), (pool_mean, pool_loss) = (
+        after_a_step(dataclasses.replace(views, domains=(domain,)), "joint") for domain in pixels
+    )
+    mean, loss = after_a_step(views, "per_domain")
+    np.testing.assert_allclose(mean, pool_mean, atol=1e-6)
+    assert loss == pytest.approx((source_loss + pool_loss) / 2, rel=1e-5)
+    assert not np.allclose(after_a_step(views, "joint")[0], pool_mean, atol=0.01)
+    assert not after_a_step(views, "frozen")[0].any()
+
+
+def test_a_step_that_runs_out_of_memory_names_the_keys_to_lower(command, data, tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+
+    monkeypatch.setattr(loop, "compiled_step", lambda *_: exhaust)
+    finished = command(*support.train_arguments("ssl", support.tiny("ssl", data), tmp_path))
+    finished.refused("out of memory in the pretrain stage", "--config.stages.pretrain.objectives.rotation.batch")

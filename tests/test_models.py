@@ -172,6 +172,10 @@ def test_adain_equation_4():
     assert np.corrcoef(result[0, ..., 0].ravel(), content[0, ..., 0].ravel())[0, 1] == pytest.approx(1)
 
 
+def layers_of(weights):
+    return {(name[:-1], int(name[-1])): layer for name, layer in weights.items()}
+
+
 def attended(layer, maps):
     """Equation 10 with a residual, over all positions of a list of maps."""
     tokens = np.reshape(maps, (-1, 4))
@@ -191,12 +195,14 @@ def test_attention_algorithm_2_with_uneven_shots(variants):
         "prototypes", [maybe("support", maps[:shot]).mean(0) for maps, shot in zip(support, shots, strict=True)]
     )
     pooled = [maybe("query", [query, *centres]).mean((1, 2)) for query in queries]
-    expected = [((rows[0] - rows[1:]) ** 2).mean(-1) for rows in pooled]
+    examples = [maybe("support", maps[:shot]).mean((1, 2)) for maps, shot in zip(support, shots, strict=True)]
+    variance = np.mean([examples[label].var(0, ddof=1) for label in (0, 2)])
+    expected = [((rows[0] - rows[1:]) ** 2).mean(-1) - [0, variance / 2, 0] for rows in pooled]
     last, mask = (
         Activation(np.concatenate([support.reshape(6, 2, 2, 4), queries])),
         np.arange(2) < np.array(shots)[:, None],
     )
-    found = jax.jit(attention.distances, static_argnums=1)(weights, ModelSpec(), mask, last)
+    found = jax.jit(attention.distances, static_argnums=1)(layers_of(weights), ModelSpec(), mask, last)
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
 
 
@@ -205,7 +211,7 @@ def test_attention_after_an_early_block_updates_the_prototypes_and_each_query_al
         normal(9, 2, 2, 4),
         {f"{name}2": {"qkv": normal(4, 6), "out": normal(2, 4)} for name in ("prototypes", "query")},
     )
-    found = np.asarray(jax.jit(attention.after_block, static_argnums=2)(weights, np.ones((3, 2), bool), 2, maps))
+    found = np.asarray(jax.jit(attention.after_block, static_argnums=2)(layers_of(weights), np.ones((3, 2), bool), 2, maps))
     centres = attended(weights["prototypes2"], maps[:6].reshape(3, 2, 2, 2, 4).mean(1))
     np.testing.assert_allclose(found[:6].reshape(3, 2, 2, 2, 4).mean(1), centres, atol=1e-4)
     np.testing.assert_allclose(

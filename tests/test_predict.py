@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -19,10 +20,13 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import cdfsl_jax
-from cdfsl_jax import api, tensor_file
+from cdfsl_jax import parallel, tensor_file
+from cdfsl_jax.classifiers import Centroid, choosing
 from cdfsl_jax.data import folders
-from cdfsl_jax.evaluation import classifiers
-from cdfsl_jax.inference.streaming import Labeller
+from cdfsl_jax.features import embedding
+from cdfsl_jax.features.readouts import Plain
+from cdfsl_jax.inference import given
+from cdfsl_jax.inference.fitted import FittedClassifier
 from tests import support
 
 NAMES = {"j": "=1+1", "k": 'a, "b"\r猫', "l": "plain"}
@@ -47,7 +51,7 @@ def test_predict_keeps_the_order_and_labels_stay_text(command, trained, data, fe
     assert (first[:2], last[:2]) == ([str(images[0]), "plain"], [str(images[2]), NAMES["k"]])
     assert [row[0] for row in middle] == sorted(map(str, images[1].iterdir()))
     assert middle[0][1] == "'=1+1" and 1 / 3 < float(middle[0][2]) <= 1
-    assert "Leave-one-out accuracy" in printed.err and "of 9)" in printed.err
+    assert "9 images of 3 classes (2 to 4 each)" in printed.err and "95% interval" in printed.err
     assert (
         json.loads(command("predict", trained.workdir, images[1], "--support", few, "--json").out)[0]["label"] == "=1+1"
     )
@@ -69,31 +73,64 @@ def test_none_of_these(command, trained, data, few, tmp_path):
     assert rows(command(*arguments))[1][1] != "none of these"
 
 
-@pytest.mark.parametrize("name", [*classifiers.ON_FEATURES, "adapted-logistic"])
+@pytest.mark.parametrize("name", [*support.ON_VECTORS, "cued", "adapted-cued"])
 def test_every_classifier_predicts_and_transductive_ones_say_so(command, trained, data, few, name):
     printed = command(
         "predict", trained.workdir, "--support", few, *(data / "test" / n for n in NAMES), "--classifier", name
     )
     header, *found = rows(printed)
     assert np.mean([row[1].lstrip("'") == NAMES[Path(row[0]).parent.name] for row in found]) > 0.6
-    assert ("transductive" in header) == ("transductive" in printed.err) == classifiers.on_features(name).transductive
+    assert ("transductive" in header) == ("transductive" in printed.err) == choosing.named(name).transductive
 
 
-@pytest.mark.parametrize("names", ["j", "jk"])
-def test_one_example_of_one_or_two_classes(trained, data, tmp_path, names):
-    for name in names:
+def test_one_example_of_two_classes_predicts_but_cannot_reject(command, trained, data, tmp_path):
+    for name in "jk":
         support.copy_images(data / "test" / name, tmp_path / name, 1)
-    (prediction,) = cdfsl_jax.predict(trained, tmp_path, data / "test/j/00.png", reject=True)
-    assert prediction.label == "j" and 0.9 < prediction.confidence <= 1
+    (prediction,) = cdfsl_jax.predict(trained, tmp_path, data / "test/j/00.png")
+    assert prediction.label == "j" and 0.9 < prediction.confidence < 1
+    refused = command("predict", trained.workdir, "--support", tmp_path, data / "test/j", "--reject")
+    refused.refused("needs a second, different example")
+    assert not refused.out
+
+
+def test_one_class_is_judged_by_how_like_it_an_image_is(trained, data, tmp_path):
+    support.copy_images(data / "test/j", tmp_path / "some/j", 6)
+    own, other = cdfsl_jax.predict(trained, tmp_path / "some", [data / "test/j/09.png", data / "test/k/09.png"])
+    assert other.confidence < 0.05 < own.confidence < 1
+    support.copy_images(data / "test/j", tmp_path / "one/j", 1)
+    with pytest.raises(cdfsl_jax.UserError, match="cannot classify anything"):
+        cdfsl_jax.predict(trained, tmp_path / "one", data / "test/j")
+
+
+def test_copies_among_the_examples_change_nothing(command, trained, data, tmp_path):
+    for name in "jkl":
+        (tmp_path / "few" / name).mkdir(parents=True)
+        for path in sorted((data / "test" / name).iterdir())[:3]:
+            Image.open(path).resize((96, 96)).save(tmp_path / "few" / name / path.name)
+    arguments = ("predict", trained.workdir, "--support", tmp_path / "few", data / "test/l", "--reject")
+    before = command(*arguments)
+    for path in (tmp_path / "few").glob("[jl]/*.png"):
+        Image.open(path).resize((80, 80)).save(path.with_suffix(".resaved.jpg"), quality=90)
+    after = command(*arguments)
+    assert "6 of the examples are copies" in after.err
+    assert (after.out, after.err.splitlines()[-1]) == (before.out, before.err.splitlines()[-1])
+    assert "none of these" not in rows(after)[1]
+
+
+def test_the_expected_accuracy_names_the_classes_that_it_could_not_test(command, trained, data, tmp_path):
+    for name, count in {"j": 5, "k": 1, "l": 1}.items():
+        support.copy_images(data / "test" / name, tmp_path / name, count)
+    said = command("predict", trained.workdir, "--support", tmp_path, data / "test/j").err
+    assert "on 1 of the 3 classes" in said and "Not tested, for lack of a second example: 'k', 'l'." in said
 
 
 def test_memory_does_not_grow_with_the_images(trained, data):
-    labeller = Labeller.fit(cdfsl_jax.load(trained), "centroid", folders.labelled(data / "test"))
+    fitted = FittedClassifier.fit(cdfsl_jax.load(trained), Centroid(), folders.labelled(data / "test"))
 
     def peak(count):
-        images = api.as_listing([data / "test/j/00.png"] * count)
+        images = given.listing([data / "test/j/00.png"] * count)
         tracemalloc.start()
-        assert sum(1 for _ in labeller.predict(images)) == count
+        assert sum(1 for _ in fitted.predict(images)) == count
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     peak(1)
@@ -126,11 +163,31 @@ def test_eval_with_a_separate_support_folder(command, trained, data, tmp_path):
     command("eval", trained.workdir, "--support", data / "source").refused("same classes")
 
 
-def test_eval_counts_images_that_training_saw(trained, data):
-    assert [cdfsl_jax.evaluate(trained, data / split)["seen_in_training"] for split in ("unlabelled", "test")] == [
-        40,
-        0,
-    ]
+def test_eval_counts_images_that_training_saw_and_never_says_0_for_unknown(command, trained, data, tmp_path):
+    def seen(run, split):
+        return cdfsl_jax.evaluate(run, data / split)["seen_in_training"]
+
+    assert (seen(trained, "unlabelled"), seen(trained, "test")) == (40, 0)
+    cdfsl_jax.export(trained, tmp_path / "export.safetensors")
+    assert seen(tmp_path / "export.safetensors", "unlabelled") is None
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "training_digests.npz").write_bytes(b"PK damaged")
+    assert seen(run, "unlabelled") is None
+    assert "Making it again" in command(*support.train_arguments("ssl", support.tiny("ssl", data), run)).err
+    assert seen(run, "unlabelled") == 40
+
+
+def test_copies_inside_a_test_set_do_not_lift_noise_above_chance(trained, tmp_path):
+    rng = np.random.default_rng(0)
+    for name in "abcde":
+        (tmp_path / name).mkdir()
+        for number in range(8):
+            picture = Image.fromarray(rng.integers(0, 256, (6, 6, 3), np.uint8)).resize((64, 64))
+            for quality in (80, 85, 90, 95):
+                picture.save(tmp_path / name / f"{number}-{quality}.jpg", quality=quality)
+    found = cdfsl_jax.evaluate(trained, tmp_path, way=5, shot=5, classifier="matching", episodes=500)
+    assert found["data"]["test"]["duplicates_dropped"] == 120
+    assert found["results"][0]["accuracy"] < 30
 
 
 def test_a_moved_or_exported_run_needs_no_training_data(command, data, tmp_path, few):
@@ -145,7 +202,8 @@ def test_a_moved_or_exported_run_needs_no_training_data(command, data, tmp_path,
         assert cdfsl_jax.predict(place, few, data / "test/l", "adapted-cosine") == expected
         assert cdfsl_jax.evaluate(place, data / "test")["results"] == run.results["results"]
         assert command("report", place, "--out", tmp_path / "report.html").code == 0
-        command("eval", place).refused("does not exist")
+    command("eval", moved).refused("does not exist")
+    command("eval", file).refused("no test images of its own")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +220,7 @@ def test_damaged_and_newer_files_are_refused(command, trained, tmp_path):
     content, file = Path(trained, "encoder.safetensors").read_bytes(), tmp_path / "model.safetensors"
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     command("eval", file).refused("checksum")
-    file.write_bytes(content.replace(b'"cdfsl_format":"1"', b'"cdfsl_format":"9"'))
+    file.write_bytes(content.replace(b'"cdfsl_format":"2"', b'"cdfsl_format":"9"'))
     command("eval", file).refused("format 9", "Upgrade")
 
 
@@ -181,3 +239,66 @@ def test_estimator_takes_paths_pictures_and_arrays(trained, data):
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(images), expected)
     pipeline = make_pipeline(clone(model), LogisticRegression(C=1e3, max_iter=999))
     assert cross_val_score(pipeline, paths, labels, cv=2).mean() > 0.6
+
+
+def test_estimator_takes_a_table_column_and_gives_tables(trained, data):
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame(
+        {"file": map(str, sorted(data.glob("test/[jk]/*"))), "kind": ["Jay"] * 9 + ["jay "] + ["kay"] * 10}
+    )
+    table.index += 100
+    model = cdfsl_jax.FewShotClassifier(os.fspath(trained)).set_output(transform="pandas")
+    for images in (table["file"], table[["file"]]):
+        features = model.fit(images, table["kind"]).transform(images)
+        assert model.classes_.tolist() == ["Jay", "kay"] and features.index.tolist() == table.index.tolist()
+        np.testing.assert_array_equal(features, cdfsl_jax.embed(trained, table["file"].tolist()))
+    with pytest.raises(cdfsl_jax.UserError, match="one column"):
+        model.predict(table)
+
+
+@pytest.mark.parametrize("missing", [float("nan"), None, " "])
+def test_a_missing_label_is_no_class(trained, data, missing):
+    with pytest.raises(cdfsl_jax.UserError, match="labels are NaN, infinite or empty"):
+        cdfsl_jax.FewShotClassifier(trained).fit(sorted(data.glob("test/j/*"))[:3], ["a", "b", missing])
+
+
+@pytest.mark.parametrize("shape", [(24, 24, 3), (24, 24, 1), (24, 24), (24, 24, 13)])
+def test_one_array_is_not_taken_for_its_rows(trained, shape):
+    with pytest.raises(cdfsl_jax.UserError, match="Put a single image in a list"):
+        cdfsl_jax.embed(trained, np.zeros(shape, np.uint8))
+
+
+def test_the_ends_of_a_long_picture_are_seen(trained):
+    receipts = np.full((2, 90, 30, 3), 255, np.uint8)
+    receipts[1, :20] = 0
+    whole, centre = (
+        cdfsl_jax.embed(cdfsl_jax.load(trained, framing=framing), receipts) for framing in (None, "centre")
+    )
+    assert not np.allclose(*whole, atol=1e-2) and np.array_equal(*centre)
+
+
+def test_deep_queries_are_read_in_the_range_of_the_examples(command, trained, tmp_path):
+    """The classes differ in brightness alone, in the fourth, third and second of 13 bands."""
+    rng = np.random.default_rng(0)
+    for folder, level in {"few/dim": 1000, "few/bright": 4000, "new/dim": 1100, "new/bright": 4100}.items():
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(3):
+            bands = rng.uniform(0, 9000, (24, 24, 13))
+            bands[..., 1:4] = level * rng.uniform(0.8, 1, (24, 24, 3))
+            options = {"photometric": "minisblack", "planarconfig": "contig"}
+            tifffile.imwrite(tmp_path / folder / f"{number}.tif", bands.astype(np.uint16), **options)
+    arguments = ("predict", trained.workdir, "--support", tmp_path / "few")
+    command(*arguments, tmp_path / "new").refused("--bands")
+    together = rows(command(*arguments, tmp_path / "new", "--bands=4,3,2"))[1:]
+    assert [row[1] for row in together] == ["bright"] * 3 + ["dim"] * 3
+    assert rows(command(*arguments, tmp_path / "new/dim/1.tif", "--bands=4,3,2"))[1] == together[4]
+
+
+def test_embedding_batches_fit_the_device(trained, monkeypatch):
+    frozen, sizes = cdfsl_jax.load(trained).frozen, []
+    for device_bytes in (2**20, 2**23, 2**40):
+        monkeypatch.setattr(parallel, "device_bytes", lambda device_bytes=device_bytes: device_bytes)
+        sizes.append(embedding.batch_size(frozen, Plain()))
+        program = embedding.read_batch.lower(frozen, Plain(), np.zeros((sizes[-1], 24, 24, 3), np.uint8)).compile()
+        assert program.memory_analysis().temp_size_in_bytes < device_bytes / 2
+    assert sizes[0] < sizes[1] < sizes[2] == 256

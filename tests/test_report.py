@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import cdfsl_jax
-from cdfsl_jax.inference import runs
+from cdfsl_jax.inference import records as stored
 from cdfsl_jax.reporting import comparison, tables
 from tests import support
 
@@ -29,7 +29,7 @@ def others(data, tmp_path_factory):
 
 
 def test_only_runs_on_the_same_episodes_are_paired(trained, others):
-    records = [runs.read_record(run) for run in (trained, *others)]
+    records = [stored.read(run) for run in (trained, *others)]
     ((name, _, against, _, points, interval),) = comparison.paired_differences(records).rows
     differences = 100 * (records[1].details["correct"][0] - records[0].details["correct"][0]) / 6
     assert (name, against) == ("zero", "ssl, centroid")
@@ -41,7 +41,7 @@ def test_only_runs_on_the_same_episodes_are_paired(trained, others):
 
 def test_spread_over_runs_that_differ_only_in_seed(trained, others):
     ((names, _, _, mean, deviation, *_),) = comparison.seed_spread(
-        [runs.read_record(run) for run in (trained, *others)]
+        [stored.read(run) for run in (trained, *others)]
     ).rows
     accuracies = [run.results["results"][0]["accuracy"] for run in others[:2]]
     assert (names, mean, deviation) == (
@@ -52,7 +52,7 @@ def test_spread_over_runs_that_differ_only_in_seed(trained, others):
 
 
 def test_the_confusion_matrix_adds_up_to_the_accuracy(others):
-    confusion = runs.read_record(others[2]).details["confusion"]
+    confusion = stored.read(others[2]).details["confusion"]
     assert 100 * np.trace(confusion) / confusion.sum() == pytest.approx(others[2].results["results"][0]["accuracy"])
 
 

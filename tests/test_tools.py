@@ -12,7 +12,7 @@ from tools.table_rows import TABLES
 def test_every_row_of_every_table_is_a_valid_config():
     for row in (row for rows in TABLES.values() for row in rows):
         settings = loading.load(f"{row.config}:domainnet", row.overrides)
-        assert bool(plan.make(settings).schedule.stages) == (settings["budget"] > 0)
+        assert bool(plan.make(settings).recipe.stages) == (settings["budget"] > 0)
 
 
 def test_a_table_shares_stages_skips_finished_runs_and_shows_the_papers_figures(data, tmp_path, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from cdfsl_jax.data import augment, cache, sources
+from cdfsl_jax.errors import build
 from cdfsl_jax.models import backbones, style
 from cdfsl_jax.reporting import pictures, plots
 
@@ -22,11 +23,15 @@ def mixed_features(model, blocks, variables, pixels):
 
 
 def draw(encoder):
-    test = cache.decoded(sources.find(sources.DataSpec(**encoder.settings["data"]), sources.TEST), encoder.framing)
+    test = cache.decoded(
+        sources.find(build(sources.DataSpec, encoder.settings["data"], "data"), sources.TEST), encoder.framing
+    )
     rows = np.concatenate([np.flatnonzero(test.labels == label)[:IMAGES_A_CLASS] for label in range(CLASSES)])
     panels = {
         title: pictures.tsne(
-            np.asarray(jax.jit(partial(mixed_features, encoder.model, blocks))(encoder.variables, test.take(rows)))
+            np.asarray(
+                jax.jit(partial(mixed_features, encoder.model, blocks))(encoder.frozen.variables, test.take(rows))
+            )
         )
         for title, blocks in PANELS.items()
     }

@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 
 import cdfsl_jax
-from cdfsl_jax import files, runtime, workdir
-from cdfsl_jax.config import loading
+from cdfsl_jax import files, runtime
+from cdfsl_jax.config import loading, resuming
 from cdfsl_jax.errors import UserError, require
+from cdfsl_jax.inference.records import without_paths
 from cdfsl_jax.reporting import tables
 from tools import figure3
 from tools.table_rows import FIGURE_3, TABLES, Row
@@ -56,20 +57,13 @@ def has_other_pool(options):
     return len(options.targets) > 1 and "domainnet" not in options.presets
 
 
-def without_folders(value):
-    """Result files are for sharing, so a path keeps only its last two parts."""
-    if isinstance(value, dict):
-        return {key: without_folders(item) for key, item in value.items()}
-    return "/".join(Path(value).parts[-2:]) if isinstance(value, str) and Path(value).is_absolute() else value
-
-
 def describe(options, row: Row, target, seed):
     """The run's name, config and overrides. Rows that differ in label alone are one run."""
     config = f"{row.config}:{options.presets}"
     overrides = row.overrides | options.overrides | target_overrides(options, row, target) | {"seed": seed}
     own = loading.load(config, overrides)["eval"]["classifiers"][0]
     overrides["eval.classifiers"] = list(dict.fromkeys([own, "centroid", ADAPTED]))
-    digest = files.digest(without_folders(workdir.decisive(loading.load(config, overrides))))[:6]
+    digest = files.digest(without_paths(resuming.decisive(loading.load(config, overrides)), parts=2))[:6]
     return "-".join(filter(None, (row.config, Path(target).name, f"seed{seed}", digest))), config, overrides
 
 
@@ -82,7 +76,7 @@ def results_of(options, row, target, seed):
     file = options.results / f"{name}.json"
     if not file.exists() and re.search(options.only, name) and (has_other_pool(options) or not row.wrong_pool):
         print(f"== {row.label}: {name}", file=sys.stderr)
-        files.write_json(file, without_folders(train(options, name, config, overrides).results))
+        files.write_json(file, without_paths(train(options, name, config, overrides).results, parts=2))
     return files.read_json(file) if file.exists() else None
 
 

@@ -1,5 +1,6 @@
 """What config files are built from: the presets, and stages that several methods share."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cdfsl_jax.data.augment import Augmentation
-from cdfsl_jax.data.sources import PRESETS, DataSpec
+from cdfsl_jax.data.sources import PRESETS, SPLITS, DataSpec
 from cdfsl_jax.errors import require, require_known
-from cdfsl_jax.evaluation.protocol import Protocol
+from cdfsl_jax.evaluation.spec import EvalSpec
 from cdfsl_jax.models.backbones import ModelSpec
 from cdfsl_jax.objectives import Contrastive, Decoder, Objective, Supervised
 from cdfsl_jax.training.optimizer import Optimizer
@@ -33,6 +34,17 @@ _DOMAINNET = dataclasses.replace(_FULL, model=ModelSpec("resnet18", image_size=2
 _SMALL = Size(ModelSpec("conv4", 1.0, 32, margin=1.5), 128, 1_200, 100, 400, 1_000, pretrained_max_size=112)
 _DEMO = Size(ModelSpec("conv4", 0.5, 32, margin=1.5), 64, 1_000, 100, 400, 300, pretrained_max_size=56)
 
+_BENCHMARKS = ("miniimagenet", "domainnet")  # whose published figures are of central crops
+
+AS_GIVEN = "as_given."  # before a key: its value before the config's file changed it
+SHORTHANDS = {
+    "stylizer.vgg": "stages.*.objectives.stylize.vgg",
+    "stylizer.decoder": "stages.*.objectives.stylize.decoder",
+    **{f"eval.mix_{name}": f"classifiers.stylemix.{name}" for name in ("blocks", "alpha", "p")},
+}
+PATH_KEYS = ("data.root", *(f"data.{split}" for split in SPLITS), "model.pretrained", "stylizer.*")
+PATH_KEYS += (SHORTHANDS["stylizer.vgg"], SHORTHANDS["stylizer.decoder"])
+
 STRONG = Augmentation(min_area=0.25, jitter=0.6, hue=0.1, grey=0.2, blur=0.5)
 EPISODIC = Optimizer(learning_rate=1e-4, schedule="step", warmup=0.0)
 
@@ -45,19 +57,21 @@ def base_config(name: str, presets: str) -> tuple[ConfigDict, Size]:
     data, *others = [preset for preset in chosen if preset in PRESETS] or ["demo"]
     require(not others, f"Choose one data preset, not {presets}.")
     size = _SMALL if "small" in chosen else {"demo": _DEMO, "domainnet": _DOMAINNET}.get(data, _FULL)
+    framing = "centre" if data in _BENCHMARKS else "whole"
     starting = {"pretrained": "", "pretrained_max_size": size.pretrained_max_size, "pretrained_rate": 1e-5}
+    model = {key: value for key, value in vars(size.model).items() if key != "network"} | {"framing": framing}
     config = {
         "name": name,
         "seed": 0,
         "budget": 1.0,  # scales the length of every stage
         "data": _section(DataSpec(), preset=data),
-        "model": _section(size.model, **starting),
+        "model": model | starting,
         "augment": {"weak": _section(Augmentation()), "strong": _section(STRONG)},
-        "stylizer": {"vgg": "", "decoder": ""},  # the published AdaIN weights, in place of a decoder stage
+        "stylizer": {"vgg": "", "decoder": ""},
         "stages": {},
-        "eval": _section(Protocol()),
+        "eval": _section(EvalSpec()),
     }
-    return ConfigDict(config), size
+    return ConfigDict(config | {AS_GIVEN.rstrip("."): copy.deepcopy({key: config[key] for key in ("model", "eval")})}), size
 
 
 def add_stage(

@@ -1,69 +1,101 @@
-"""From settings to the typed, checked objects that the rest of the code takes."""
+"""From resolved settings to the typed, checked objects that the rest of the code takes."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from cdfsl_jax.config.loading import Settings
+import jax
+from flax.core import freeze
+
+from cdfsl_jax.classifiers import Classifier, choosing
+from cdfsl_jax.config.flat import Settings
 from cdfsl_jax.data.augment import Augmentation
 from cdfsl_jax.data.sources import POOL, SOURCE, DataSpec
 from cdfsl_jax.errors import build, require, require_known
-from cdfsl_jax.evaluation import classifiers
-from cdfsl_jax.evaluation.protocol import Protocol
-from cdfsl_jax.models.backbones import ModelSpec
-from cdfsl_jax.objectives import Attention, Decoder, Objective
+from cdfsl_jax.evaluation.spec import EvalSpec
+from cdfsl_jax.features.readouts import FrozenEncoder
+from cdfsl_jax.models.backbones import ModelSpec, Variables
+from cdfsl_jax.objectives import Objective
+from cdfsl_jax.objectives.base import Setup, Tree
 from cdfsl_jax.training.optimizer import Optimizer
-from cdfsl_jax.training.stage import Schedule, Stage
-
-_NEW_HEADS_RATE = 1e-3
+from cdfsl_jax.training.stage import Recipe, Stage
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     data: DataSpec
-    schedule: Schedule
-    protocol: Protocol
+    recipe: Recipe
+    evaluation: EvalSpec
+    classifiers: tuple[Classifier, ...]
+    stages: tuple[Stage, ...]  # with those of no steps, which the recipe leaves out
+    mirrored: bool  # whether the adapted features average an image and its mirror
+
+    @property
+    def objectives(self) -> dict[str, Objective]:
+        return {objective.name: objective for stage in self.stages for objective in stage.objectives}
+
+    def load_supplies(self) -> tuple[Tree, Tree]:
+        """The heads and the buffers that objectives bring ready-made."""
+        heads: Tree = {}
+        buffers: Tree = {}
+        for own_heads, own_buffers in (objective.load_supplies() for objective in self.objectives.values()):
+            heads, buffers = heads | own_heads, buffers | own_buffers
+        return heads, buffers
+
+    def frozen(self, variables: Variables, heads: Tree, classes: int = 0) -> FrozenEncoder:
+        """With the heads that classifiers read, as they would start where they were not trained."""
+        model, kept = self.recipe.model, {name: o for name, o in self.objectives.items() if o.keeps_head}
+        setup, key = Setup(model, variables, heads, classes, 0), jax.random.key(0)
+        weights = {name: heads.get(name) or jax.device_get(o.init_head(key, setup)) for name, o in kept.items()}
+        settings = freeze({name: vars(objective) for name, objective in kept.items()})
+        return FrozenEncoder(model, variables, None, self.mirrored, weights, settings)
+
+    def idle_keys(self) -> Iterator[tuple[str, str]]:
+        """The keys that cannot change this run, each with the reason."""
+        if self.data.preset != "domainnet":
+            yield "data.target", "it belongs to the domainnet preset"
+        if not self.data.has(POOL):
+            yield "data.pool_classes", "there is no data.unlabelled"
+        used = {view.augmentation for stage in self.stages for view in stage.views}
+        for name, augmentation in self.recipe.augmentations.items():
+            for field, value in vars(augmentation).items():
+                # One value for all augmentations, such as no flips, is a fair wish of any config.
+                if used and all(value != vars(self.recipe.augmentations[other])[field] for other in used):
+                    yield f"augment.{name}.{field}", f"no objective here uses the {name} augmentation"
+        for stage in self.stages:
+            yield from ((f"stages.{stage.name}.{key}", reason) for key, reason in self._idle_in(stage))
+
+    def _idle_in(self, stage: Stage) -> Iterator[tuple[str, str]]:
+        if not self.recipe.model.network.has_batch_norm:
+            yield "batch_norm", "this network has no BatchNorm"
+        if stage.optimizer.schedule != "step":
+            yield from ((f"optimizer.{name}", "it belongs to the step schedule") for name in ("drop", "drop_every"))
+        for objective in stage.objectives:
+            yield from ((f"objectives.{objective.name}.{name}", why) for name, why in objective.idle_fields().items())
 
 
-def make(settings: Settings, pretrained: ModelSpec | None = None) -> Plan:
-    """`pretrained` describes the encoder that `model.pretrained` names."""
-    data, protocol = build(DataSpec, settings["data"], "data"), build(Protocol, settings["eval"], "eval")
-    protocol.tasks(settings["seed"])
-    stylizer = settings["stylizer"]
-    require(bool(stylizer["vgg"]) == bool(stylizer["decoder"]), "Give stylizer.vgg and stylizer.decoder together.")
-    stages = list(_stages(settings))
-    _require_complete(stages, protocol, data, pretrained is not None)
-    if stylizer["vgg"]:
-        trains_decoder = [stage for stage in stages if all(isinstance(o, Decoder) for o in stage.objectives)]
-        require(trains_decoder, f"The {settings['name']} config does not stylize, so it has no use for stylizer.vgg.")
-        stages = [stage for stage in stages if stage not in trains_decoder]
-    if pretrained:
-        stages = list(_fine_tuning(stages, settings["model"]["pretrained_rate"], _has(data, SOURCE)))
-    stages = [stage for stage in stages if stage.steps]
-    _require_needs(stages, {Decoder.name} if stylizer["vgg"] else set())
+def make(settings: Settings) -> Plan:
+    data, evaluation = build(DataSpec, settings["data"], "data"), build(EvalSpec, settings["eval"], "eval")
+    evaluation.tasks(settings["seed"])
+    chosen = {name: choosing.named(name, values) for name, values in settings["classifiers"].items()}
+    classifiers = tuple(chosen.get(name) or choosing.named(name) for name in evaluation.classifiers)
     augmentations = {
         name: build(Augmentation, values, f"augment.{name}") for name, values in settings["augment"].items()
     }
-    for view in (view for stage in stages for view in stage.views):
+    every_stage = tuple(stages(settings))
+    for view in (view for stage in every_stage for view in stage.views):
         require_known("augmentation", view.augmentation, augmentations)
-    return Plan(
-        data, Schedule(_model(settings["model"], pretrained), augmentations, tuple(stages), settings["seed"]), protocol
-    )
+    trained = tuple(stage for stage in every_stage if stage.steps)
+    recipe = Recipe(ModelSpec.from_values(settings["model"]), augmentations, trained, settings["seed"])
+    plan = Plan(data, recipe, evaluation, classifiers, every_stage, settings["adapted"]["mirrored"])
+    _require_needs(trained)
+    for classifier in classifiers:
+        for need in classifier.needs:
+            require(need in plan.objectives, f"The {classifier.name} classifier needs the {need} objective.")
+    return plan
 
 
-def _has(data: DataSpec, split: str) -> bool:
-    return data.preset != "folders" or bool(getattr(data, split))
-
-
-def _model(values: Mapping[str, Any], pretrained: ModelSpec | None) -> ModelSpec:
-    model = build(ModelSpec, {k: v for k, v in values.items() if not k.startswith("pretrained")}, "model")
-    if not pretrained:
-        return model
-    size = min(pretrained.image_size, values["pretrained_max_size"])
-    return dataclasses.replace(pretrained, image_size=size, precision=model.precision)
-
-
-def _stages(settings: Settings) -> Iterator[Stage]:
+def stages(settings: Settings, keep_idle: bool = False) -> Iterator[Stage]:
+    """In order. An objective of weight 0 is idle."""
     for name, values in sorted(settings["stages"].items(), key=lambda item: item[1]["order"]):
         objectives = []
         for kind, own in sorted(values["objectives"].items()):
@@ -73,7 +105,7 @@ def _stages(settings: Settings) -> Iterator[Stage]:
         fields = {
             "name": name,
             "steps": max(round(length), 1) if length else 0,
-            "objectives": [objective for objective in objectives if objective.weight],
+            "objectives": [objective for objective in objectives if objective.weight or keep_idle],
             "optimizer": build(Optimizer, values["optimizer"], f"stages.{name}.optimizer"),
             "batch_norm": values["batch_norm"],
         }
@@ -81,40 +113,22 @@ def _stages(settings: Settings) -> Iterator[Stage]:
             yield build(Stage, fields, f"stages.{name}")
 
 
-def _require_complete(stages: list[Stage], protocol: Protocol, data: DataSpec, pretrained: bool) -> None:
+def require_data(plan: Plan, pretrained: bool) -> None:
+    require(plan.data.root or plan.data.preset != "miniimagenet", "miniImageNet needs --config.data.root=DIR.")
+    has_source, has_pool = plan.data.has(SOURCE), plan.data.has(POOL)
     require(
-        _has(data, SOURCE) or pretrained,
+        has_source or pretrained,
         "Give labelled images with --config.data.source=DIR, or start from --config.model.pretrained=NAME.",
     )
-    require(
-        _has(data, SOURCE) or _has(data, POOL), "Give --config.data.unlabelled=DIR, --config.data.source=DIR or both."
-    )
-    for stage in stages:
-        require(
-            _has(data, POOL) or POOL not in stage.splits, f"The {stage.name} stage needs --config.data.unlabelled=DIR."
-        )
-    attends = _has(data, SOURCE) and any(isinstance(o, Attention) for stage in stages for o in stage.objectives)
-    require(
-        attends or classifiers.ATTENTION not in protocol.classifiers,
-        "The attention classifier needs the attention objective and a source.",
-    )
+    require(has_source or has_pool, "Give --config.data.unlabelled=DIR, --config.data.source=DIR or both.")
+    for stage in plan.stages:
+        require(has_pool or POOL not in stage.splits, f"The {stage.name} stage needs --config.data.unlabelled=DIR.")
 
 
-def _require_needs(stages: list[Stage], trained: set[str]) -> None:
-    for stage in stages:
-        trained = trained | {objective.name for objective in stage.objectives}
+def _require_needs(trained: Sequence[Stage]) -> None:
+    ready: set[str] = set()
+    for stage in trained:
+        ready |= {name for objective in stage.objectives for name in (objective.name, *objective.supplies)}
         for objective in stage.objectives:
             for need in objective.needs:
-                require(need in trained, f"{objective.name} needs {need} to be trained in its stage or before it.")
-
-
-def _fine_tuning(stages: list[Stage], rate: float, has_source: bool) -> Iterator[Stage]:
-    """Rates meant for random weights would wipe out pretrained ones, and so would small batches' statistics."""
-    gentle = Optimizer("adamw", rate, head_rate=_NEW_HEADS_RATE / (rate or 1), weight_decay=0.0)
-    for stage in stages:
-        objectives = (
-            stage.objectives if has_source else tuple(filter(None, (o.without_source() for o in stage.objectives)))
-        )
-        if objectives:
-            optimizer = gentle if stage.images_a_step else stage.optimizer
-            yield dataclasses.replace(stage, objectives=objectives, optimizer=optimizer, batch_norm="frozen")
+                require(need in ready, f"{objective.name} needs {need} to be trained in its stage or before it.")

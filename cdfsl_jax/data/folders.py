@@ -85,11 +85,6 @@ def labelled_if_possible(folder: PathLike) -> Listing:
     return Listing(folder, found.images, classes, passed_over=found.others)
 
 
-def files_at(path: PathLike) -> Sequence[str]:
-    """The images of a folder, or the file itself."""
-    return unlabelled(path).names if Path(path).is_dir() else [os.fspath(path)]
-
-
 def _existing(location: PathLike) -> tuple[str, tuple[int, ...]]:
     require(os.fspath(location), "The folder's name is empty.")
     folder, levels = layouts.split_levels(os.fspath(location))

@@ -20,6 +20,7 @@ class Reading:
     integer_range: tuple[float, ...] = ()
     float_range: tuple[float, ...] = ()
     colour_profiles: bool = True
+    range_given: bool = False  # by a user, so that no set of images may change it
 
     def __post_init__(self) -> None:
         for name in ("bands", "integer_range", "float_range"):

@@ -16,6 +16,7 @@ from cdfsl_jax.data.samples import Samples
 
 _MOST_OPENED, _MOST_MEASURED = 10_000, 300
 _OUTLYING_IMAGES = 0.02  # at each end
+_LEAST_SHOWN, _LEAST_USED = 0.7, 0.15  # of the images' own range, and of a stored one, for that to suit them
 
 
 def fit_range(listing: Listing, reading: Reading = Reading()) -> Reading:  # noqa: B008 (it is frozen)
@@ -34,6 +35,26 @@ def fit_range(listing: Listing, reading: Reading = Reading()) -> Reading:  # noq
     return dataclasses.replace(
         reading, integer_range=reading.integer_range or integers, float_range=reading.float_range or floats
     )
+
+
+def refit(listing: Listing, reading: Reading) -> Reading:
+    """`reading` with each range that does not suit the listing's images replaced by one that does."""
+    if reading.range_given:
+        return reading
+    own = fit_range(listing, dataclasses.replace(reading, integer_range=(), float_range=()))
+    integers, floats = (
+        _suiting(reading.integer_range, own.integer_range),
+        _suiting(reading.float_range, own.float_range),
+    )
+    return dataclasses.replace(reading, integer_range=integers, float_range=floats)
+
+
+def _suiting(stored: depth.Range, own: depth.Range) -> depth.Range:
+    if not (stored and own):
+        return stored or own
+    shared = min(stored[1], own[1]) - max(stored[0], own[0])
+    suits = shared >= _LEAST_SHOWN * (own[1] - own[0]) and shared >= _LEAST_USED * (stored[1] - stored[0])
+    return stored if suits else own
 
 
 def _deep_pictures(listing: Listing, reading: Reading) -> Iterator[tuple[Samples, depth.Range]]:

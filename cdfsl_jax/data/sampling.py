@@ -18,6 +18,11 @@ class Shuffled:
     split: str
     size: int
 
+    @property
+    def stream(self) -> str:
+        """Its name in `training.streams`."""
+        return f"Shuffled(split='{self.split}', size={self.size})"
+
     def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
         @functools.lru_cache(maxsize=4)
         def order(epoch: int) -> np.ndarray:
@@ -43,6 +48,10 @@ class Episodes:
     def size(self) -> int:
         return self.count * self.way * self.per_class
 
+    @property
+    def stream(self) -> str:
+        return f"Episodes(split='{self.split}', count={self.count}, way={self.way}, per_class={self.per_class})"
+
     def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
         members = _members(labels)
 
@@ -61,6 +70,10 @@ class Groups:
     split: str
     size: int
     per_group: int
+
+    @property
+    def stream(self) -> str:
+        return f"Groups(split='{self.split}', size={self.size}, per_group={self.per_group})"
 
     def bind(self, labels: Labels, seed: Sequence[int]) -> Draw:
         order, sizes = np.argsort(labels, kind="stable"), np.unique(labels, return_counts=True)[1]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cdfsl_jax.data import demo, domainnet, folders, label_tables, miniimagenet, prepared, table_listings
+from cdfsl_jax.data.framing import Reading
 from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import require, require_known
 from cdfsl_jax.files import PathLike
@@ -26,6 +27,9 @@ class DataSpec:
     val: str = ""
     test: str = ""
     pool_classes: int = 0  # for ablations: keep this many classes of the pool; 0 keeps all
+    bands: tuple[int, ...] = (0,)  # of many-band images: red, green and blue, or one for grey. 0 leaves it to the file
+    colour_profiles: bool = True
+    near_copies: bool = True  # re-saved and resized copies of held-out images count as copies
     device_gigabytes: float = 64.0  # more training data than this streams from disk, even if it would fit
 
     def __post_init__(self) -> None:
@@ -33,9 +37,16 @@ class DataSpec:
         require_known("DomainNet target", self.target, domainnet.TARGETS)
         used = self.preset in ("miniimagenet", "domainnet")
         require(used or not self.root, "root belongs to the miniimagenet and domainnet presets.")
-        require(self.root or self.preset != "miniimagenet", "miniImageNet needs --config.data.root=DIR.")
         own = [split for split in SPLITS if getattr(self, split)]
         require(self.preset != "demo" or not own, "The demo has its own images. For yours, add :folders to the config.")
+        self.reading()
+
+    def has(self, split: str) -> bool:
+        """Of the training splits, which every preset but `folders` brings."""
+        return self.preset != "folders" or bool(getattr(self, split))
+
+    def reading(self) -> Reading:
+        return Reading(() if self.bands == (0,) else self.bands, colour_profiles=self.colour_profiles)
 
 
 def find(spec: DataSpec, split: str) -> Listing | None:

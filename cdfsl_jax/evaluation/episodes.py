@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,15 +12,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from cdfsl_jax import console, parallel, runtime
-from cdfsl_jax.errors import abridged, require, require_positive
-from cdfsl_jax.evaluation import classifiers
-from cdfsl_jax.evaluation.classifiers import Classifier, OnMaps
+from cdfsl_jax import console, memory, parallel, runtime
+from cdfsl_jax.classifiers.base import Solver, prepared
+from cdfsl_jax.errors import require, require_positive
 
 MAX_EPISODES, MAX_EPISODE_IMAGES = 1_000_000, 50_000
-_BYTES_A_CPU_CHUNK, _BYTES_AN_ACCELERATOR_CHUNK = 2**27, 2**32
-_BYTES_IN_CACHE = 1_200_000
-_ACTIVATIONS_A_MAP = 16  # roughly, held while the rest of the encoder runs
+_BYTES_A_CPU_CHUNK, _BYTES_IN_CACHE = 2**28, 2_400_000
+_SHARE_OF_A_DEVICE, _MOST_BYTES_A_CHUNK = 0.3, 2**33  # of what the features leave
 _KEPT_PREDICTIONS = 1_000_000
 
 
@@ -66,24 +64,10 @@ class Episode(NamedTuple):
 
 
 class Scores(NamedTuple):
-    correct: Int[np.ndarray, "episodes"]
+    correct: Int[Any, "episodes"]
     # For the first episodes only:
-    queries: Int[np.ndarray, "some queries"]
-    predicted: Int[np.ndarray, "some queries"]
-
-
-def require_enough(origin: str, sizes: Mapping[str, int], way: int, shot: int, query: int, query_option: str) -> None:
-    """Refuses classes that cannot fill an episode, and says what would fit."""
-    require(len(sizes) >= way, f"{origin} has {len(sizes)} classes, fewer than the {way} ways of an episode.")
-    short = sorted((size, name) for name, size in sizes.items() if size < shot + query)
-    if short:
-        fits = short[0][0] - shot
-        advice = f"{query_option}={fits} would fit." if query and fits > 0 else "Add images, or ask for fewer."
-        lines = abridged([f"class {name!r} has {size}" for size, name in short])
-        require(
-            False,
-            f"{shot} support + {query} query images need {shot + query} a class, but in {origin}:{lines}\n{advice}",
-        )
+    queries: Int[Any, "some queries"]
+    predicted: Int[Any, "some queries"]
 
 
 def _choose(key: Array, sizes: Int[Array, "sets"], count: int) -> Int[Array, "sets count"]:
@@ -115,69 +99,77 @@ def episode_key(seed: int | Array, number: int | Array) -> Array:
     return jax.random.fold_in(jax.random.key(seed), number)
 
 
-class _Chunking(NamedTuple):
+class Chunking(NamedTuple):
     episodes: int  # in one call
     at_once: int  # of those, solved together
     threads: int  # making calls
 
 
-@functools.partial(jax.jit, static_argnames=("task", "chunking"))
-def _solve(
-    classifier: Classifier, items: Any, members: tuple, seed: int, first: int, task: Task, chunking: _Chunking
-) -> tuple:
-    targets, truth = jnp.repeat(jnp.eye(task.way), task.shot, 0), jnp.repeat(jnp.arange(task.way), task.query)
-
+def _guess(solver: Solver, items: Any, task: Task, key: Array, episode: Episode) -> Int[Array, "queries"]:
     def gather(rows: Array) -> Any:
         return jax.tree.map(lambda x: x.at[rows.ravel()].get(mode="promise_in_bounds"), items)
 
-    def guess(drawn: tuple[Array, Episode]) -> Array:
-        key, episode = drawn
-        fitted = classifier.fit(gather(episode.support), targets)
-        return classifier.logits(fitted, gather(episode.queries), jax.random.fold_in(key, 3)).argmax(-1)
+    targets = jnp.repeat(jnp.eye(task.way), task.shot, 0)
+    state = solver.fit(jax.random.fold_in(key, 3), gather(episode.support), targets)
+    return solver.logits(state, gather(episode.queries)).argmax(-1)
 
+
+@functools.partial(jax.jit, static_argnames=("task", "chunking"))
+@jax.default_matmul_precision("highest")
+def solve(solver: Solver, items: Any, members: tuple, seed: int, first: int, task: Task, chunking: Chunking) -> Scores:
+    """One chunk of episodes, from number `first` on."""
     keys = jax.vmap(episode_key, (None, 0))(seed, parallel.split_rows(first + jnp.arange(chunking.episodes)))
     drawn = jax.vmap(lambda key: draw(key, task, *members))(keys)
-    with jax.default_matmul_precision("highest"):
-        whole = chunking.at_once == chunking.episodes
-        guesses = (
-            jax.vmap(guess)((keys, drawn)) if whole else jax.lax.map(guess, (keys, drawn), batch_size=chunking.at_once)
-        )
-    scores = (
-        jnp.sum(guesses == truth, 1),
-        drawn.queries.reshape(guesses.shape),
-        jnp.take_along_axis(drawn.classes, guesses, 1),
-    )
+    guess = functools.partial(_guess, solver, items, task)
+    if chunking.at_once == chunking.episodes:
+        guesses = jax.vmap(guess)(keys, drawn)
+    else:
+        guesses = jax.lax.map(lambda pair: guess(*pair), (keys, drawn), batch_size=chunking.at_once)
+    correct = jnp.sum(guesses == jnp.repeat(jnp.arange(task.way), task.query), 1)
+    scores = Scores(correct, drawn.queries.reshape(guesses.shape), jnp.take_along_axis(drawn.classes, guesses, 1))
     return jax.lax.with_sharding_constraint(scores, parallel.replicated())
 
 
-def run(classifier: Classifier, items: Any, labels: np.ndarray, task: Task, first_query: int | None = None) -> Scores:
+@memory.explained("the episodes", "Lower --way, --shot or --query; in a config, eval.way, eval.shots or eval.query.")
+def run(solver: Solver, items: Any, labels: np.ndarray, task: Task, first_query: int | None = None) -> Scores:
     """Solves the episodes in chunks of bounded memory. With `first_query`, rows from there on are the queries."""
     members = [Members.of(labels[:first_query])]
     if first_query is not None:
         members.append(Members.of(labels[first_query:], first_query))
-    chunking, shape = _chunking(classifier, items, task), dataclasses.replace(task, episodes=2, seed=0)
-    classifier, placed, items = parallel.replicate((classifier, tuple(members), items))
-    items = classifiers.prepared(classifier, items)
-    kept = min(task.episodes, -(-_KEPT_PREDICTIONS // (task.way * task.query)))
+    solver, placed, items = parallel.replicate((solver, tuple(members), items))
+    items = prepared(solver, items)
+    chunks, shape = chunking(solver, items, task), dataclasses.replace(task, episodes=2, seed=0)
+    kept = min(task.episodes, math.ceil(_KEPT_PREDICTIONS / (task.way * task.query)))
 
-    def solve(first: int) -> list[np.ndarray]:
-        correct, *details = map(np.asarray, _solve(classifier, items, placed, task.seed, first, shape, chunking))
+    def solve_from(first: int) -> list[np.ndarray]:
+        correct, *details = map(np.asarray, solve(solver, items, placed, task.seed, first, shape, chunks))
         return [correct[: task.episodes - first], *(part[: max(kept - first, 0)].copy() for part in details)]
 
-    starts = range(0, task.episodes, chunking.episodes)
-    with ThreadPoolExecutor(chunking.threads) as pool:
-        chunks = console.progress_bar(f"{task.shot}-shot episodes", len(starts), "chunk", over=pool.map(solve, starts))
-        return Scores(*map(np.concatenate, zip(*chunks, strict=True)))
+    starts = range(0, task.episodes, chunks.episodes)
+    with ThreadPoolExecutor(chunks.threads) as pool:
+        solved = pool.map(solve_from, starts)
+        parts = console.progress_bar(f"{task.shot}-shot episodes", len(starts), "chunk", over=solved)
+        return Scores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _chunking(classifier: Classifier, items: Any, task: Task) -> _Chunking:
+def chunking(solver: Solver, items: Any, task: Task) -> Chunking:
     """Devices take as many episodes as fit. A lone CPU does best with a few in each core's cache at a time."""
-    row = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(items))
-    row *= _ACTIVATIONS_A_MAP if isinstance(classifier, OnMaps) else 1
-    episode = task.images * (row + 4 * (task.images if classifier.transductive else task.way * task.shot))
-    budget = (_BYTES_A_CPU_CHUNK if parallel.on_cpu() else _BYTES_AN_ACCELERATOR_CHUNK) * parallel.device_count()
-    count = -(-task.episodes // -(-task.episodes // max(budget // episode, 1)))
+    episode_bytes, room = _episode_bytes(solver, items, task), _BYTES_A_CPU_CHUNK
+    if device_bytes := parallel.device_bytes():
+        taken = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((solver, items)))
+        room = int(min(_SHARE_OF_A_DEVICE * (device_bytes - taken), _MOST_BYTES_A_CHUNK))
+    most = max(room // episode_bytes, 1) * parallel.device_count()
+    chunks = math.ceil(task.episodes / most)
+    each = math.ceil(task.episodes / chunks)  # so that the last chunk is not mostly waste
     if not parallel.on_lone_cpu():
-        return _Chunking(parallel.divisible(count), parallel.divisible(count), threads=1)
-    at_once = min(max(_BYTES_IN_CACHE // episode, 1), count)
-    return _Chunking(-(-count // at_once) * at_once, at_once, runtime.cores())
+        return Chunking(parallel.divisible(each), parallel.divisible(each), threads=1)
+    at_once = min(max(_BYTES_IN_CACHE // episode_bytes, 1), each)
+    return Chunking(math.ceil(each / at_once) * at_once, at_once, runtime.cores())
+
+
+def _episode_bytes(solver: Solver, items: Any, task: Task) -> int:
+    def guess_one(solver: Solver, items: Any) -> Array:
+        rows = (jnp.zeros((task.way, count), int) for count in (task.shot, task.query))
+        return _guess(solver, items, task, jax.random.key(0), Episode(jnp.arange(task.way), *rows))
+
+    return memory.footprint(guess_one, solver, items)

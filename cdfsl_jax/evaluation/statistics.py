@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from cdfsl_jax.classifiers import Classifier
 from cdfsl_jax.evaluation.episodes import Task
 
 _NORMAL_95 = 1.96
@@ -15,20 +16,34 @@ def mean_and_interval(values: Float[np.ndarray, "episodes"]) -> tuple[float, flo
     return float(values.mean()), float(_NORMAL_95 * values.std(ddof=1) / np.sqrt(len(values)))
 
 
+def wilson(share: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a share that was seen in `count` trials (Wilson, 1927)."""
+    pull = _NORMAL_95**2 / count
+    half_width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = (share + pull / 2 + np.array([-half_width, half_width])) / (1 + pull)
+    return max(float(low), 0.0), min(float(high), 1.0)
+
+
+def balanced(recalls: Float[np.ndarray, "classes"], sizes: Int[np.ndarray, "classes"]) -> tuple[float, float, float]:
+    """The mean recall and its 95% interval, for which small classes count as the few trials that they are."""
+    mean = float(recalls.mean())
+    return mean, *wilson(mean, len(sizes) ** 2 / np.sum(1 / sizes))
+
+
 def percentages(correct: Int[np.ndarray, "episodes"], way: int, query: int) -> Float[np.ndarray, "episodes"]:
     return 100 * correct.astype(np.float64) / (way * query)
 
 
-def result(correct: Int[np.ndarray, "episodes"], task: Task, classifier: str, transductive: bool) -> dict[str, Any]:
+def result(correct: Int[np.ndarray, "episodes"], task: Task, classifier: Classifier) -> dict[str, Any]:
     """One entry of `results`."""
     accuracy, ci95 = mean_and_interval(percentages(correct, task.way, task.query))
     return {
         "way": task.way,
         "shot": task.shot,
-        "classifier": classifier,
+        "classifier": classifier.label,
         "episodes": task.episodes,
         "accuracy": accuracy,
         "ci95": ci95,
         "query": task.query,
-        "transductive": transductive,
+        "transductive": classifier.transductive,
     }

@@ -1,80 +1,104 @@
-"""A trained encoder with all that it needs away from its training data, and its file."""
+"""A finished encoder with all that it needs away from its training data, and its file."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
-from cdfsl_jax import files, tensor_file
-from cdfsl_jax.data.images import Framing
-from cdfsl_jax.errors import build, require
-from cdfsl_jax.evaluation import classifiers, embedding
-from cdfsl_jax.evaluation.protocol import Protocol
-from cdfsl_jax.evaluation.whitening import Whitening
-from cdfsl_jax.models import attention
-from cdfsl_jax.models.backbones import ModelSpec, Variables
+from flax.core import freeze
 
-
-def framing(model: ModelSpec) -> Framing:
-    return Framing(model.stored_size, round(model.stored_size * model.zoom))
+from cdfsl_jax import files, migration, tensor_file, typed
+from cdfsl_jax.classifiers import Classifier, choosing
+from cdfsl_jax.data import ranges
+from cdfsl_jax.data.framing import Framing, Reading
+from cdfsl_jax.data.listing import Listing
+from cdfsl_jax.errors import build, require, tupled
+from cdfsl_jax.evaluation.spec import EvalSpec
+from cdfsl_jax.features.readouts import FrozenEncoder, Readout
+from cdfsl_jax.features.whitening import Whitening
+from cdfsl_jax.models.backbones import ModelSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Encoder:
-    model: ModelSpec
-    variables: Variables
-    protocol: Protocol
-    attention_layers: dict[str, attention.Layer] = dataclasses.field(default_factory=dict)
-    whitening: Whitening | None = None
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # the config that trained it
+    frozen: FrozenEncoder
+    evaluation: EvalSpec
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # the config that trained it, or its origin
+    reading: Reading = dataclasses.field(default_factory=Reading)
 
     def __repr__(self) -> str:
-        return f"Encoder({self.model.backbone}, {self.model.image_size} px, {self.own_classifier})"
+        return f"Encoder({self.model.backbone}, {self.model.image_size} px, {self.evaluation.classifiers[0]})"
 
     @property
-    def own_classifier(self) -> str:
-        return self.protocol.classifiers[0]
+    def model(self) -> ModelSpec:
+        return self.frozen.model
 
     @property
     def framing(self) -> Framing:
-        return framing(self.model)
+        return self.model.frame(self.reading)
 
-    def readout(self, classifier: str) -> embedding.Pooled:
-        """What the named classifier reads from each image."""
-        classifiers.require_name(classifier)
-        if classifier.startswith(classifiers.ADAPTED):
-            require(self.whitening, f"{classifier} needs a trained run. Adapt this model to unlabelled images first.")
-            return embedding.Adapted(self.model, self.variables, self.whitening)
-        if isinstance(on_maps := self.classifier(classifier, shot=1), classifiers.OnMaps):
-            return embedding.AfterBlock(self.model, self.variables, on_maps.block)
-        return embedding.Pooled(self.model, self.variables)
+    def viewing(self, framing: str | None = None, bands: Any = None, range: Any = None) -> Self:
+        """With what is given in place of its own way to see an image. Other bands need another range."""
+        model, reading = dataclasses.replace(self.model, framing=framing or self.model.framing), self.reading
+        if bands is not None and (chosen := tuple(typed.like([0], bands, "bands"))) != reading.bands:
+            reading = Reading(chosen, colour_profiles=reading.colour_profiles)
+        if range is not None:
+            ends = typed.like([0.0], range, "range", signed=True)
+            reading = dataclasses.replace(reading, integer_range=ends, float_range=ends, range_given=True)
+        return dataclasses.replace(self, frozen=self.frozen.replace(model=model), reading=reading)
 
-    def feature_readout(self, classifier: str) -> embedding.Pooled:
-        """The same, but one vector an image even where the classifier reads whole maps."""
-        readout = self.readout(classifier)
-        return embedding.Pooled(self.model, self.variables) if isinstance(readout, embedding.AfterBlock) else readout
+    def ranged_on(self, images: Listing) -> Self:
+        """With a range for deep images like these: the one that it has, unless they are in other units."""
+        return dataclasses.replace(self, reading=ranges.refit(images, self.reading))
 
-    def classifier(self, name: str, shot: int) -> classifiers.Classifier:
-        """`shot` is the size of the largest class in the support."""
-        if name == classifiers.ATTENTION:
-            require(self.attention_layers, "This encoder was trained without attention layers.")
-            block = attention.first_block(self.attention_layers)
-            return classifiers.AttentionHead(self.model, self.variables, block, self.attention_layers, shot)
-        if name == classifiers.STYLEMIX:
-            blocks, alpha, p = self.protocol.mix_blocks, self.protocol.mix_alpha, self.protocol.mix_p
-            return classifiers.MixedAtTestTime(self.model, self.variables, min(blocks), blocks, alpha, p)
-        return classifiers.on_features(name)
+    def classifier(self, choice: choosing.Choice | None = None) -> Classifier:
+        """The one chosen, or else the run's own, with the run's settings for it. It can read this encoder."""
+        own, settings = self.evaluation.classifiers[0], self.settings.get("classifiers", {})
+        classifier = choosing.named(own, settings.get(own)) if choice is None else choosing.choose(choice, settings)
+        self.readout(classifier).check(self.frozen)
+        return classifier
+
+    def classifiers(self) -> list[Classifier]:
+        """All those of the run's evaluation."""
+        settings = self.settings.get("classifiers", {})
+        return [self.classifier(choosing.named(name, settings.get(name))) for name in self.evaluation.classifiers]
+
+    def readout(self, classifier: Classifier) -> Readout:
+        return classifier.reads(self.frozen)
 
     def as_tree_and_header(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        whitening = self.whitening._asdict() if self.whitening else {}
-        tree = {"encoder": self.variables, "attention": self.attention_layers, "whitening": whitening}
-        return tree, {"model": vars(self.model), "eval": vars(self.protocol), "config": self.settings}
+        frozen = self.frozen
+        whitening = frozen.whitening._asdict() if frozen.whitening else {}
+        header = {
+            "model": self.model.as_values(),
+            "eval": vars(self.evaluation),
+            "mirrored": frozen.mirrored,
+            "heads": frozen.head_settings.unfreeze(),
+            "reading": vars(self.reading),
+            "config": self.settings,
+        }
+        return {"encoder": frozen.variables, "heads": frozen.heads, "whitening": whitening}, header
+
+    @classmethod
+    def from_tree_and_header(cls, tree: dict[str, Any], header: dict[str, Any], origin: str) -> Self:
+        require("model" in header, f"{origin} holds a stage of training, not a finished encoder.")
+        frozen = FrozenEncoder(
+            ModelSpec.from_values(header["model"], origin),
+            tree["encoder"],
+            Whitening(**tree["whitening"]) if "whitening" in tree else None,
+            header["mirrored"],
+            tree.get("heads", {}),
+            freeze({name: tupled(settings) for name, settings in header["heads"].items()}),
+        )
+        return cls(frozen, build(EvalSpec, header["eval"], origin), header["config"], Reading(**header["reading"]))
 
     def save(self, path: files.PathLike) -> None:
         tensor_file.save(path, *self.as_tree_and_header())
 
     @classmethod
-    def load(cls, path: files.PathLike) -> "Encoder":
-        tree, header = tensor_file.load(path)
-        require("model" in header, f"{path} holds a stage of training, not a finished encoder.")
-        model, protocol = build(ModelSpec, header["model"], str(path)), build(Protocol, header["eval"], str(path))
-        whitening = Whitening(**tree["whitening"]) if "whitening" in tree else None
-        return cls(model, tree["encoder"], protocol, tree.get("attention", {}), whitening, header["config"])
+    def load(cls, path: files.PathLike) -> Self:
+        return cls.from_tree_and_header(*read(path), str(path))
+
+
+def read(path: files.PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An encoder file's tree and header, in today's format."""
+    tree, header, version = tensor_file.load(path)
+    return migration.encoder(tree, header, version) if "model" in header else (tree, header)

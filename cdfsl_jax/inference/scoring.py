@@ -1,18 +1,23 @@
 """Few-shot accuracy of an encoder on labelled images, or of features made elsewhere."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cdfsl_jax import files
+from cdfsl_jax import console, files
+from cdfsl_jax.classifiers import Classifier
 from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.listing import Listing
-from cdfsl_jax.errors import abridged, require
-from cdfsl_jax.evaluation import classifiers, embedding, episodes, statistics
-from cdfsl_jax.evaluation.classifiers import ADAPTED, Classifier
+from cdfsl_jax.errors import require
+from cdfsl_jax.evaluation import episodes, statistics
 from cdfsl_jax.evaluation.episodes import Scores, Task
-from cdfsl_jax.evaluation.protocol import Protocol
+from cdfsl_jax.evaluation.spec import Classes, EvalSpec
+from cdfsl_jax.features import embedding
+from cdfsl_jax.features.readouts import Readout
+from cdfsl_jax.inference import given
 from cdfsl_jax.inference.encoder import Encoder
 
 
@@ -21,69 +26,60 @@ class Scored(NamedTuple):
     scores: Scores
 
 
-def require_fit(protocol: Protocol, support: Listing | ImageSet, queries: Listing | ImageSet | None = None) -> None:
-    """Refuses images that cannot fill the episodes. Queries come from `support` too, unless they have their own."""
-
-    def check(images: Listing | ImageSet, shot: int, query: int) -> None:
-        episodes.require_enough(images.origin, images.class_sizes, protocol.way, shot, query, "--query")
-
-    check(support, max(protocol.shots), 0 if queries else protocol.query)
-    if not queries:
-        return
-    both = f"{support.origin} and {queries.origin}"
-    lone = sorted(set(support.class_sizes) ^ set(queries.class_sizes))
-    require(not lone, f"{both} must have the same classes. Only one of them has:{abridged(lone)}")
-    check(queries, 0, protocol.query)
-    if isinstance(support, ImageSet) and isinstance(queries, ImageSet):
-        shared = queries.names[np.isin(queries.digests, support.digests)].tolist()
-        require(not shared, f"{len(shared):,} images are in both {both}:{abridged(shared)}")
+def classes_of(images: Listing | ImageSet) -> Classes:
+    return Classes(images.origin, images.class_sizes)
 
 
-def score_images(encoder: Encoder, protocol: Protocol, seed: int, *sets: ImageSet) -> list[Scored]:
-    """Embeds each image once for each kind of feature. A second set, if there is one, gives the queries."""
+def fit_tasks(spec: EvalSpec, query_option: str, *sets: Classes) -> EvalSpec:
+    """The spec as it fits the support's set and any set of queries, saying so where that changed it."""
+    fitted = spec.fitted(query_option, *sets)
+    if fitted != spec:
+        console.say(f"To fit {sets[0].origin}, the tasks are {fitted.describe()}.")
+    return fitted
+
+
+def score_images(
+    encoder: Encoder, classifiers: Sequence[Classifier], tasks: Sequence[Task], *sets: ImageSet
+) -> list[Scored]:
+    """Embeds each image once for each readout. A second set, if there is one, gives the queries."""
     labels, first_query = np.concatenate([images.labels for images in sets]), len(sets[0]) if sets[1:] else None
-    embedded: dict[tuple, Any] = {}
+    embedded: dict[Readout, Any] = {}
     scored = []
-    for name in protocol.classifiers:
-        readout = encoder.readout(name)
-        kind = type(readout), getattr(readout, "block", None)
-        if kind not in embedded:
-            embedded[kind] = embedding.join(embedding.embed(readout, images) for images in sets)
-        for task in protocol.tasks(seed):
-            scored.append(_score(name, encoder.classifier(name, task.shot), embedded[kind], labels, task, first_query))
+    for classifier in classifiers:
+        readout = encoder.readout(classifier)
+        if readout not in embedded:
+            embedded[readout] = embedding.join(embedding.embed(encoder.frozen, readout, images) for images in sets)
+        for task in tasks:
+            solver = classifier.bind(encoder.frozen, task.shot)
+            scores = episodes.run(solver, embedded[readout], labels, task, first_query)
+            scored.append(Scored(statistics.result(scores.correct, task, classifier), scores))
     return scored
 
 
 def score_features(
-    features: ArrayLike, labels: ArrayLike, protocol: Protocol, seed: int, adapted: bool
+    features: ArrayLike, labels: ArrayLike, classifiers: Sequence[Classifier], spec: EvalSpec, seed: int, adapted: bool
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """The results, and a description of the data."""
-    rows, names = np.asarray(features), np.squeeze(np.asarray(labels))
-    require(rows.dtype.kind in "fiub", f"The features must be numbers, not {rows.dtype}.")
-    require(rows.ndim >= 2 and rows.size, f"The features must have a row for each image, not shape {rows.shape}.")
-    require(
-        names.shape == (len(rows),),
-        f"There are {len(rows):,} rows of features, but the labels have shape {names.shape}.",
-    )
-    rows = rows.reshape(len(rows), -1).astype(np.float32, copy=False)
-    require(np.isfinite([rows.min(), rows.max()]).all(), "The features hold NaN or infinite values.")
-    require(names.dtype.kind != "f" or np.isfinite(names).all(), "The labels hold NaN or infinite values.")
+    for classifier in classifiers:
+        name = classifier.full_name
+        require(classifier.on_vectors, f"{name} reads more than features, so it needs a RUN and its images.")
+        require(adapted or not classifier.adapted, f"{name} needs features from `cdfsl embed --classifier {name}`.")
+    rows, names = _checked(features, labels)
     classes, numbers, sizes = np.unique(names, return_inverse=True, return_counts=True)
     counts = dict(zip(map(str, classes.tolist()), sizes.tolist(), strict=True))
-    episodes.require_enough("the features", counts, protocol.way, max(protocol.shots), protocol.query, "--query")
-    results = []
-    for name in protocol.classifiers:
-        require(
-            adapted or not name.startswith(ADAPTED), f"{name} needs features from `cdfsl embed --classifier {name}`."
-        )
-        classifier, full_name = classifiers.on_features(name), ADAPTED * adapted + name.removeprefix(ADAPTED)
-        results += [_score(full_name, classifier, rows, numbers, task).result for task in protocol.tasks(seed)]
+    tasks, results = fit_tasks(spec, "--query", Classes("the features", counts)).tasks(seed), []
+    for classifier in (dataclasses.replace(classifier, adapted=adapted) for classifier in classifiers):
+        for task in tasks:
+            results.append(statistics.result(episodes.run(classifier, rows, numbers, task).correct, task, classifier))
     fingerprint = files.checksum({"sums": rows.sum(1), "labels": numbers})
     return results, {"images": len(rows), "classes": len(classes), "fingerprint": fingerprint}
 
 
-def _score(
-    name: str, classifier: Classifier, items: Any, labels: np.ndarray, task: Task, first_query: int | None = None
-) -> Scored:
-    scores = episodes.run(classifier, items, labels, task, first_query)
-    return Scored(statistics.result(scores.correct, task, name, classifier.transductive), scores)
+def _checked(features: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.asarray(features)
+    require(rows.dtype.kind in "fiub", f"The features must be numbers, not {rows.dtype}.")
+    require(rows.ndim >= 2 and rows.size, f"The features must have a row for each image, not shape {rows.shape}.")
+    names = given.labels(labels, len(rows), "rows of features")
+    rows = rows.reshape(len(rows), -1).astype(np.float32, copy=False)
+    require(np.isfinite([rows.min(), rows.max()]).all(), "The features hold NaN or infinite values.")
+    return rows, names

@@ -101,10 +101,11 @@ def init_mlp(key: Array, widths: Sequence[int], standardise: bool = False) -> Ml
     return layers
 
 
-def mlp(layers: Mlp, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
-    """Linear layers with ReLU between them."""
+def mlp(layers: Mlp, x: Float[Array, "batch inputs"], standardise: bool = False) -> Float[Array, "batch outputs"]:
+    """Linear layers with ReLU between them. `standardise` must be as it was for `init_mlp`."""
     for index in range(len(layers)):
         layer = layers[f"layer{index}"]
         x = (nn.relu(x) if index else x) @ layer["kernel"]
-        x = nn.standardize(x, axis=0) + layer["shift"] if "shift" in layer else x + layer["bias"]
+        hidden = index < len(layers) - 1
+        x = nn.standardize(x, axis=0) + layer["shift"] if standardise and hidden else x + layer["bias"]
     return x

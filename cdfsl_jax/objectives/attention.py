@@ -18,6 +18,7 @@ from cdfsl_jax.objectives.protonet import ProtoNet
 @dataclasses.dataclass(frozen=True)
 class Attention(ProtoNet):
     name = "attention"
+    keeps_head = True
 
     shots: tuple[int, ...] = (5,)
     blocks: tuple[int, ...] = (4,)
@@ -25,24 +26,30 @@ class Attention(ProtoNet):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        attention.require_layers(self.blocks, self.variants)
+        self._placement()
         require(len(self.shots) == 1, "Attention mixes a class's support maps, so it trains on one shot count.")
 
     def init_head(self, key: Array, setup: Setup) -> Tree:
-        return attention.init(key, setup.model, self.blocks, self.variants)
+        return self._placement().init(key, setup.model)
 
     def hooked_blocks(self) -> tuple[int, ...]:
         return self.blocks
 
     def after_block(self, step: Step, block: int, maps: Maps) -> Maps:
-        attend = functools.partial(attention.after_block, step.heads[self.name], self._mask(), block)
+        attend = functools.partial(attention.after_block, self._layers(step), self._mask(), block)
         support, queries = jnp.split(jax.vmap(attend)(self._support_first(maps)), [self._mask().size], 1)
         parts = [self.by_class(part.reshape(-1, *maps.shape[1:])) for part in (support, queries)]
         return jnp.concatenate(parts, 2).reshape(maps.shape)
 
     def distances(self, step: Step, shot: int) -> Float[Array, "episodes queries way"]:
-        measure = functools.partial(attention.distances, step.heads[self.name], step.model, self._mask())
+        measure = functools.partial(attention.distances, self._layers(step), step.model, self._mask())
         return jax.vmap(measure)(jax.tree.map(self._support_first, step.outputs[self.views()[0]]))
+
+    def _placement(self) -> attention.Placement:
+        return attention.Placement(self.blocks, self.variants)
+
+    def _layers(self, step: Step) -> attention.Layers:
+        return self._placement().arrange(step.heads[self.name])
 
     def _mask(self) -> attention.Mask:
         return jnp.ones((self.way, *self.shots), bool)

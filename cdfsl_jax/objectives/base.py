@@ -15,9 +15,11 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from cdfsl_jax.data.augment import Images
+from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.sampling import Sampler
 from cdfsl_jax.data.sources import SOURCE
-from cdfsl_jax.models.backbones import Activation, Features, ModelSpec, Variables
+from cdfsl_jax.models.backbones import ModelSpec, Variables
+from cdfsl_jax.models.network import Activation, Features
 from cdfsl_jax.models.ops import Maps
 
 Tree = dict[str, Any]  # nested dictionaries of arrays
@@ -33,6 +35,12 @@ class View:
     copy: int = 0  # another copy is the same images, augmented independently
     turns: int | None = 0  # right angles; None turns each image at random
     encode: bool = True  # whether it goes through the encoder that is being trained
+
+    @property
+    def stream(self) -> str:
+        """Its name in `training.streams`."""
+        how = f"augmentation='{self.augmentation}', copy={self.copy}, turns={self.turns}, encode={self.encode}"
+        return f"View(sampler={self.sampler.stream}, {how})"
 
 
 class Batch(NamedTuple):
@@ -64,6 +72,7 @@ class Step(NamedTuple):
     batches: Mapping[View, Batch]
     outputs: Mapping[View, Activation]  # of the last block
     features: Mapping[View, Features]
+    objectives: Mapping[str, "Objective"]  # of every stage, by name
 
 
 class Outcome(NamedTuple):
@@ -79,10 +88,28 @@ class Host(NamedTuple):
     labels: Mapping[str, Int[np.ndarray, "n"]]
 
 
+class Finished(NamedTuple):
+    """What is known when training is over."""
+
+    model: ModelSpec
+    heads: Tree
+    buffers: Tree
+    objectives: Mapping[str, "Objective"]
+    data: Mapping[str, ImageSet]  # the training splits
+
+
+class Picture(NamedTuple):
+    title: str
+    caption: str
+    rows: Float[Array, "rows columns size size 3"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     name: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()  # objectives of this or an earlier stage whose state it reads
+    size_field: ClassVar[str] = "batch"  # the one to lower when a step does not fit in memory
+    keeps_head: ClassVar[bool] = False  # in the finished encoder, for a classifier to read
     kinds: ClassVar[dict[str, type["Objective"]]] = {}  # every subclass, by name
 
     weight: float = 1.0
@@ -127,6 +154,30 @@ class Objective:
 
     def pseudo_labels(self, buffer: Tree) -> Mapping[str, Int[np.ndarray, "n"]]:
         """Labels that samplers use in place of a split's own."""
+        return {}
+
+    def check_source(self, origin: str, sizes: Mapping[str, int], option: str) -> None:
+        """Refuses source classes of these sizes if it cannot train on them. Its keys begin with `option`."""
+
+    def idle_fields(self) -> Mapping[str, str]:
+        """The fields that its other fields leave without effect, each with the reason."""
+        return {}
+
+    @property
+    def supplies(self) -> tuple[str, ...]:
+        """Objectives whose work it brings ready-made, so that they are not trained."""
+        return ()
+
+    def load_supplies(self) -> tuple[Tree, Tree]:
+        """On the host: the heads and the buffers of its `supplies`, by name."""
+        return {}, {}
+
+    def pictures(self, finished: Finished) -> Mapping[str, Picture]:
+        """For the work directory and the report, by the name of a PNG file."""
+        return {}
+
+    def notes(self) -> Mapping[str, str]:
+        """Further keys of results.json, which are null in runs without this objective."""
         return {}
 
     def without_source(self) -> "Objective | None":

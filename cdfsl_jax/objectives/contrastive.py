@@ -67,6 +67,11 @@ class Contrastive(Objective):
         require(self.eps_margin < self.eps < 1 - self.eps_margin, "eps, give or take eps_margin, must lie within 0-1.")
         require(self.k2 <= self.k1, "k2 must not exceed k1.")
 
+    def idle_fields(self) -> Mapping[str, str]:
+        if self.method == "kmeans":
+            return dict.fromkeys(pseudo_labels.Dbscan._fields, "it belongs to method=dbscan")
+        return {"clusters": "it belongs to method=kmeans"}
+
     def views(self) -> tuple[View, ...]:
         splits = (SOURCE, POOL) if self.use_source else (POOL,)
         return tuple(View(Groups(split, self.batch, self.per_group)) for split in splits)

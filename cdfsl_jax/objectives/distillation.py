@@ -14,7 +14,6 @@ from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.data.sources import POOL
 from cdfsl_jax.errors import require_fraction, require_positive
 from cdfsl_jax.models import backbones
-from cdfsl_jax.models.layers import mlp
 from cdfsl_jax.objectives.base import Objective, Outcome, Setup, Step, Tree, View
 from cdfsl_jax.objectives.supervised import Supervised
 
@@ -45,8 +44,9 @@ class Distillation(Objective):
     def loss(self, step: Step) -> Outcome:
         weak, strong = self.views()
         teacher, student = step.buffers[self.name], {"encoder": step.encoder, "head": step.heads[Supervised.name]}
-        taught = mlp(teacher["head"], backbones.features(step.model, teacher["encoder"], step.batches[weak].images))
-        logits = mlp(student["head"], step.features[strong])
+        features = backbones.features(step.model, teacher["encoder"], step.batches[weak].images)
+        taught = Supervised.logits(teacher["head"], features)
+        logits = Supervised.logits(student["head"], step.features[strong])
         loss = optax.softmax_cross_entropy(logits, jax.nn.softmax(taught / self.temperature)).mean()
         weight = (1 - jnp.cos(jnp.pi * step.progress)) / 2 if self.ramp else 1
         teacher = jax.tree.map(lambda old, new: self.decay * old + (1 - self.decay) * new, teacher, student)

@@ -1,12 +1,14 @@
 """Episodic training with the centroid classifier (Snell et al., 2017): phase 2 of the paper's algorithm 2."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from cdfsl_jax.data.sampling import Episodes
+from cdfsl_jax.data.sizes import require_enough
 from cdfsl_jax.data.sources import SOURCE
 from cdfsl_jax.errors import require, require_positive
 from cdfsl_jax.objectives.base import Objective, Outcome, Step, View, classification
@@ -17,6 +19,7 @@ class ProtoNet(Objective):
     """Each episode is a task of every shot count: a 1-shot task uses the first support image of each class."""
 
     name = "protonet"
+    size_field = "query"
 
     way: int = 5
     shots: tuple[int, ...] = (1, 5)
@@ -31,6 +34,9 @@ class ProtoNet(Objective):
 
     def views(self) -> tuple[View, ...]:
         return (View(Episodes(SOURCE, self.episodes, self.way, max(self.shots) + self.query)),)
+
+    def check_source(self, origin: str, sizes: Mapping[str, int], option: str) -> None:
+        require_enough(origin, sizes, self.way, max(self.shots), self.query, f"{option}.query")
 
     def by_class(self, rows: Float[Array, "batch *rest"]) -> Float[Array, "episodes way per_class *rest"]:
         return rows.reshape(self.episodes, self.way, -1, *rows.shape[1:])

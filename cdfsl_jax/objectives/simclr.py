@@ -42,4 +42,4 @@ class SimClr(Objective):
 
     def loss(self, step: Step) -> Outcome:
         features = jnp.concatenate([step.features[view] for view in self.views()])
-        return nt_xent(mlp(step.heads[self.name], features), self.temperature)
+        return nt_xent(mlp(step.heads[self.name], features, standardise=True), self.temperature)

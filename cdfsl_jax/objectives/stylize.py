@@ -3,31 +3,25 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from cdfsl_jax.data.augment import Images
+from cdfsl_jax.data.augment import Images, plain
+from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.data.sources import POOL, SOURCE
 from cdfsl_jax.errors import require, require_fraction, require_positive
 from cdfsl_jax.models import style, stylizers
-from cdfsl_jax.models.backbones import ModelSpec
-from cdfsl_jax.objectives.base import Batch, Objective, Outcome, Setup, Step, Tree, View
+from cdfsl_jax.objectives.base import Batch, Finished, Objective, Outcome, Picture, Setup, Step, Tree, View
+from cdfsl_jax.pretrained import adain_files
 
+Networks = tuple[stylizers.Encode, stylizers.Decode]
 
-def networks(model: ModelSpec, decoder: Tree, encoder: Tree) -> tuple[stylizers.Encode, stylizers.Decode]:
-    """The stylizer held in the `decoder` objective's head and buffer."""
-    if "vgg" in encoder:
-        return (
-            lambda images: stylizers.encode_vgg(encoder["vgg"], images.astype(model.dtype)),
-            partial(stylizers.decode_vgg, decoder),
-        )
-    depth = len(encoder["params"])
-    return partial(stylizers.encode_own, model, encoder, depth), partial(
-        stylizers.decode_own, decoder, model.image_size
-    )
+_PICTURED = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +50,14 @@ class Decoder(Objective):
         blocks = [f"block{number + 1}" for number in range(self.depth)]
         return {kind: {name: tree[name] for name in blocks if name in tree} for kind, tree in setup.encoder.items()}
 
+    def networks(self, run: Step | Finished) -> Networks:
+        return (
+            partial(stylizers.encode_own, run.model, run.buffers[self.name], self.depth),
+            partial(stylizers.decode_own, run.heads[self.name], run.model.image_size),
+        )
+
     def loss(self, step: Step) -> Outcome:
-        encode, decode = networks(step.model, step.heads[self.name], step.buffers[self.name])
+        encode, decode = self.networks(step)
         content, styles = (step.batches[view].images for view in self.views())
         original, style_levels = encode(content)[-1], encode(styles)
         target = style.adain(original, style_levels[-1])
@@ -79,21 +79,43 @@ class Stylize(Objective):
 
     name = "stylize"
     needs = (Decoder.name,)
+    size_field = "share"
 
     share: float = 0.5
     coefficient: float = 1.0
     styles: int = 64  # pool images drawn a step
+    # pytorch-AdaIN's vgg_normalised.pth and decoder.pth, in place of a decoder that the run trains:
+    vgg: str = ""
+    decoder: str = ""
 
     def __post_init__(self) -> None:
         require_fraction(share=self.share, coefficient=self.coefficient)
         require_positive(styles=self.styles)
+        require(bool(self.vgg) == bool(self.decoder), "Give stylizer.vgg and stylizer.decoder together.")
 
     def views(self) -> tuple[View, ...]:
         return (View(Shuffled(POOL, self.styles), encode=False),)
 
-    def restyle(self, model: ModelSpec, heads: Tree, buffers: Tree, content: Images, styles: Images) -> Images:
-        stylizer = networks(model, heads[Decoder.name], buffers[Decoder.name])
-        return jax.lax.stop_gradient(stylizers.stylize(*stylizer, content, styles, self.coefficient))
+    @property
+    def supplies(self) -> tuple[str, ...]:
+        return (Decoder.name,) if self.vgg else ()
+
+    def load_supplies(self) -> tuple[Tree, Tree]:
+        if not self.vgg:
+            return {}, {}
+        vgg, decoder = adain_files.load(self.vgg, self.decoder)
+        return {Decoder.name: decoder}, {Decoder.name: {"vgg": vgg}}
+
+    def networks(self, run: Step | Finished) -> Networks:
+        if not self.vgg:
+            return cast(Decoder, run.objectives[Decoder.name]).networks(run)
+        return (
+            lambda images: stylizers.encode_vgg(run.buffers[Decoder.name]["vgg"], images.astype(run.model.dtype)),
+            partial(stylizers.decode_vgg, run.heads[Decoder.name]),
+        )
+
+    def restyle(self, run: Step | Finished, content: Images, styles: Images) -> Images:
+        return jax.lax.stop_gradient(stylizers.stylize(*self.networks(run), content, styles, self.coefficient))
 
     def edit(self, step: Step) -> Mapping[View, Batch]:
         styles, edited = step.batches[self.views()[0]].images, {}
@@ -102,12 +124,28 @@ class Stylize(Objective):
             if view.sampler.split == SOURCE and view.encode and count:
                 chosen = jax.random.permutation(jax.random.fold_in(step.key, number), len(batch.images))[:count]
                 partners = styles[jnp.arange(count) % len(styles)]
-                restyled = self.restyle(step.model, step.heads, step.buffers, batch.images[chosen], partners)
+                restyled = self.restyle(step, batch.images[chosen], partners)
                 edited[view] = batch._replace(images=batch.images.at[chosen].set(restyled))
         return edited
 
     def loss(self, step: Step) -> Outcome:
         return Outcome(jnp.zeros(()), {})
+
+    def pictures(self, finished: Finished) -> Mapping[str, Picture]:
+        def spread_over(images: ImageSet) -> Images:
+            pixels = images.take(np.linspace(0, len(images) - 1, _PICTURED).astype(int))
+            return plain(jnp.asarray(pixels), finished.model.image_size)
+
+        def restyle(heads: Tree, buffers: Tree, content: Images, styles: Images) -> Images:
+            return self.restyle(finished._replace(heads=heads, buffers=buffers), content, styles)
+
+        content, styles = (spread_over(finished.data[split]) for split in (SOURCE, POOL))
+        rows = jnp.stack([content, styles, jax.jit(restyle)(finished.heads, finished.buffers, content, styles)])
+        caption = "Top: source images. Middle: pool images. Bottom: the top row in the middle row's style."
+        return {"stylized.png": Picture("Stylized samples", caption, rows)}
+
+    def notes(self) -> Mapping[str, str]:
+        return {"stylizer": "pretrained VGG" if self.vgg else "trained in the run"}
 
     def without_source(self) -> None:
         return None

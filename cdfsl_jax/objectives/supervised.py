@@ -4,12 +4,14 @@ import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.data.sources import SOURCE
 from cdfsl_jax.errors import require_known, require_positive
 from cdfsl_jax.models import backbones
 from cdfsl_jax.models.layers import init_mlp, mlp
+from cdfsl_jax.models.network import Features
 from cdfsl_jax.objectives.base import Objective, Outcome, Setup, Step, Tree, View, classification
 from cdfsl_jax.objectives.rotation import TURNS
 
@@ -35,7 +37,11 @@ class Supervised(Objective):
         hidden = (self.hidden,) if self.hidden else ()
         return init_mlp(key, (backbones.shapes(setup.model)[1], *hidden, setup.classes), standardise=True)
 
+    @staticmethod
+    def logits(head: Tree, features: Features) -> Float[Array, "batch classes"]:
+        return mlp(head, features, standardise=True)
+
     def loss(self, step: Step) -> Outcome:
         features = jnp.concatenate([step.features[view] for view in self.views()])
         labels = jnp.concatenate([step.batches[view].labels for view in self.views()])
-        return classification(mlp(step.heads[self.name], features), labels)
+        return classification(self.logits(step.heads[self.name], features), labels)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cdfsl_jax import files
 from cdfsl_jax.evaluation import statistics
-from cdfsl_jax.inference.runs import Record
+from cdfsl_jax.inference.records import Record, without_paths
 from cdfsl_jax.reporting.tables import Table, classifier_label, task_label
 
 
@@ -58,7 +58,9 @@ def paired_differences(records: Sequence[Record]) -> Table:
 def seed_spread(records: Sequence[Record]) -> Table:
     groups: dict[str, dict[int, Record]] = collections.defaultdict(dict)
     for record in records:
-        groups[files.digest(record.results["config"] | {"seed": None})][record.results["seed"]] = record
+        data = {name: split["fingerprint"] for name, split in record.results["data"].items()}
+        config = without_paths(record.results["config"]) | {"seed": None}
+        groups[files.digest([config, data])][record.results["seed"]] = record
     rows = []
     for group in (list(by_seed.values()) for by_seed in groups.values() if len(by_seed) > 1):
         for same in zip(*(record.results["results"] for record in group), strict=True):

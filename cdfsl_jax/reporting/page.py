@@ -10,15 +10,13 @@ import jinja2
 import numpy as np
 
 from cdfsl_jax import files
-from cdfsl_jax.errors import require_known
-from cdfsl_jax.inference.runs import Record
+from cdfsl_jax.inference.records import Record, without_paths
 from cdfsl_jax.reporting import comparison, pictures, plots, tables
 
 
 def write(records: Sequence[Record], out: files.PathLike) -> None:
     suffix = PurePath(out).suffix.lower()
-    require_known("report ending", suffix, (".html", *tables.FORMATS))
-    records = _with_distinct_names(records)
+    records = _shareable(_with_distinct_names(records))
     if suffix == ".html":
         return files.write(out, render(records))
     chosen = [comparison.accuracies(records)] if suffix == ".csv" else comparison.summary(records)
@@ -35,7 +33,7 @@ def render(records: Sequence[Record]) -> str:
         "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False),
     }
     return environment.get_template("page.html").render(
-        records=records, comparison=comparison, plots=plots, formats=tables.FORMATS, confusions=_confusions
+        records=_shareable(records), comparison=comparison, plots=plots, formats=tables.FORMATS, confusions=_confusions
     )
 
 
@@ -50,6 +48,10 @@ def _confusions(record: Record) -> dict[tuple[int, int], list[np.ndarray]]:
     for pair, picture in zip(record.details["mistakes"].tolist(), record.details["mistaken_images"], strict=True):
         grouped[tuple(pair)].append(picture)
     return grouped
+
+
+def _shareable(records: Sequence[Record]) -> list[Record]:
+    return [record._replace(results=without_paths(record.results, parts=1)) for record in records]
 
 
 def _with_distinct_names(records: Sequence[Record]) -> list[Record]:

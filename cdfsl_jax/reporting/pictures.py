@@ -1,25 +1,20 @@
 """What a report needs from the images, gathered while a run still has them."""
 
 import io
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-import jax
 import numpy as np
+from jax import Array
+from jaxtyping import Float
 from PIL import Image
 
-from cdfsl_jax.data import augment
 from cdfsl_jax.data.cache import ImageSet
-from cdfsl_jax.data.sources import POOL, SOURCE
-from cdfsl_jax.evaluation import embedding
-from cdfsl_jax.evaluation.episodes import Scores
+from cdfsl_jax.features import embedding
 from cdfsl_jax.inference.encoder import Encoder
-from cdfsl_jax.models.backbones import ModelSpec
-from cdfsl_jax.objectives import Stylize
-from cdfsl_jax.objectives.base import Tree
+from cdfsl_jax.inference.scoring import Scored
 
 _CLASSES_SHOWN, _MAPPED_CLASSES, _MAPPED_A_CLASS = 200, 20, 25
-_CONFUSIONS, _MISTAKES_A_CONFUSION, _THUMBNAIL, _STYLIZED = 8, 4, 64, 10
+_CONFUSIONS, _MISTAKES_A_CONFUSION, _THUMBNAIL = 8, 4, 64
 
 
 def png(pixels: np.ndarray) -> bytes:
@@ -41,10 +36,11 @@ def mapped_rows(labels: np.ndarray) -> np.ndarray:
     return np.concatenate([np.flatnonzero(labels == label)[:_MAPPED_A_CLASS] for label in range(_MAPPED_CLASSES)])
 
 
-def details(encoder: Encoder, test: ImageSet, scores: Sequence[Scores]) -> dict[str, np.ndarray]:
+def details(encoder: Encoder, test: ImageSet, scored: Sequence[Scored]) -> dict[str, np.ndarray]:
     """Every result's episodes, and a close look at the run's own classifier at its largest shot."""
-    shots, rows = encoder.protocol.shots, mapped_rows(test.labels)
-    _, queries, predicted = scores[shots.index(max(shots))]
+    own = [each for each in scored if each.result["classifier"] == scored[0].result["classifier"]]
+    _, queries, predicted = max(own, key=lambda each: each.result["shot"]).scores
+    rows, readout = mapped_rows(test.labels), encoder.readout(encoder.classifier()).exported
     truth, shown = test.labels[queries], min(len(test.classes), _CLASSES_SHOWN)
     confusion = np.zeros((shown, shown + 1), np.int64)  # the last column holds the classes that are not shown
     np.add.at(confusion, (truth[truth < shown], np.minimum(predicted, shown)[truth < shown]), 1)
@@ -56,13 +52,13 @@ def details(encoder: Encoder, test: ImageSet, scores: Sequence[Scores]) -> dict[
         mistakes += [(true, guess, image) for image in images[np.argsort(-times)[:_MISTAKES_A_CONFUSION]]]
     mistaken = np.array(mistakes, int).reshape(-1, 3)
     return {
-        "correct": np.stack([each.correct for each in scores]),
+        "correct": np.stack([each.scores.correct for each in scored]),
         "classes": np.array(test.classes[:shown]),
         "confusion": confusion,
         "examples": _thumbnails(test, np.unique(test.labels, return_index=True)[1][:shown]),
         "mistakes": mistaken[:, :2],
         "mistaken_images": _thumbnails(test, mistaken[:, 2]),
-        "tsne": tsne(embedding.embed(encoder.feature_readout(encoder.own_classifier), test.select(rows))),
+        "tsne": tsne(embedding.embed(encoder.frozen, readout, test.select(rows))),
         "tsne_labels": test.labels[rows],
     }
 
@@ -72,12 +68,6 @@ def _thumbnails(images: ImageSet, rows: np.ndarray) -> np.ndarray:
     return np.array(small, np.uint8).reshape(-1, _THUMBNAIL, _THUMBNAIL, 3)
 
 
-def stylized_sheet(
-    stylize: Stylize, model: ModelSpec, heads: Tree, buffers: Tree, data: Mapping[str, ImageSet]
-) -> bytes:
-    """Three rows: content, style and result."""
-    spread = (data[split].take(np.linspace(0, len(data[split]) - 1, _STYLIZED).astype(int)) for split in (SOURCE, POOL))
-    content, styles = (augment.plain(jax.numpy.asarray(pixels), model.image_size) for pixels in spread)
-    result = jax.jit(partial(stylize.restyle, model))(heads, buffers, content, styles)
-    framed = np.pad(np.stack([content, styles, result]), ((0, 0), (0, 0), (1, 1), (1, 1), (0, 0)), constant_values=1)
+def sheet(rows: Float[Array, "rows columns size size 3"]) -> bytes:
+    framed = np.pad(rows, ((0, 0), (0, 0), (1, 1), (1, 1), (0, 0)), constant_values=1)
     return png(np.rint(255 * np.vstack([np.hstack(row) for row in framed])).astype(np.uint8))

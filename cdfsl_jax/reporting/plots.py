@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from cdfsl_jax.inference.runs import Record
+from cdfsl_jax.inference.records import Record
 from cdfsl_jax.reporting.tables import Table
 
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-_FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
+from cdfsl_jax.data.label_tables import FORMULA_STARTS
+
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -58,7 +59,7 @@ def csv_line(values: Iterable[Any]) -> str:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
     def guarded(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value
 
     line = io.StringIO()
     csv.writer(line).writerow(map(guarded, values))  # with \r\n as the line end, either character gets quotes

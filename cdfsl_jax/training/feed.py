@@ -1,6 +1,5 @@
 """Feeding steps through Grain: indices alone where the images live on the devices, or else the images too."""
 
-import zlib
 from collections.abc import Mapping
 
 import grain
@@ -9,7 +8,8 @@ import numpy as np
 
 from cdfsl_jax import parallel
 from cdfsl_jax.data.cache import ImageSet
-from cdfsl_jax.training.stage import Schedule
+from cdfsl_jax.training import streams
+from cdfsl_jax.training.stage import Recipe
 from cdfsl_jax.training.step import Drawn, Inputs, Resident
 
 _PREFETCH = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
@@ -29,7 +29,7 @@ def make_resident(data: Mapping[str, ImageSet], gigabytes: float) -> Resident:
 
 
 def steps(
-    schedule: Schedule,
+    recipe: Recipe,
     stage_number: int,
     span: range,
     data: Mapping[str, ImageSet],
@@ -37,12 +37,12 @@ def steps(
     pseudo_labels: Mapping[str, np.ndarray],
 ) -> grain.DatasetIterator[Inputs]:
     """The inputs of the steps in `span`. They are the same whether the images are resident or streamed."""
-    stage = schedule.stages[stage_number]
+    stage = recipe.stages[stage_number]
     labels = {name: images.labels for name, images in data.items()} | dict(pseudo_labels)
     draws = [
         (
             sampler.split,
-            sampler.bind(labels[sampler.split], (schedule.seed, stage_number, zlib.crc32(repr(sampler).encode()))),
+            sampler.bind(labels[sampler.split], (recipe.seed, stage_number, streams.number(sampler.stream))),
         )
         for sampler in stage.samplers
     ]
@@ -54,7 +54,7 @@ def steps(
 
     def inputs(step: int) -> Inputs:
         seed, progress = (
-            np.array([schedule.seed, stage_number, step], np.uint32),
+            np.array([recipe.seed, stage_number, step], np.uint32),
             np.float32((step + 0.5) / stage.steps),
         )
         return Inputs(seed, progress, tuple(drawn(split, draw(step)) for split, draw in draws))

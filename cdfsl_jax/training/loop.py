@@ -14,18 +14,19 @@ import jax
 import numpy as np
 from etils import epath
 
-from cdfsl_jax import console, hosts, parallel
+from cdfsl_jax import console, hosts, memory, parallel
 from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.sources import POOL, SOURCE
 from cdfsl_jax.errors import UserError
-from cdfsl_jax.evaluation import embedding
+from cdfsl_jax.features import embedding
+from cdfsl_jax.features.readouts import FrozenEncoder, Plain
 from cdfsl_jax.objectives.base import Host, Objective
-from cdfsl_jax.training import feed, interrupts
+from cdfsl_jax.training import feed, interrupts, streams
 from cdfsl_jax.training.checkpoints import Checkpoints, Snapshot
 from cdfsl_jax.training.journal import Journal
 from cdfsl_jax.training.shared_stages import SharedStages
-from cdfsl_jax.training.stage import Schedule, Stage
-from cdfsl_jax.training.step import Drawn, Inputs, Resident, State, begin, key_for, train_step
+from cdfsl_jax.training.stage import Recipe, Stage
+from cdfsl_jax.training.step import Drawn, Inputs, Resident, State, begin, train_step
 
 _STEPS_IN_FLIGHT = 4  # the host reads a step's metrics this late, so the device never waits for it
 _LOG_LINES = 200  # a stage, at most
@@ -34,7 +35,7 @@ _SAVE_SECONDS, _SAVE_SHARE = 20, 0.03  # save this often, unless saving would ta
 
 
 def train(
-    schedule: Schedule,
+    recipe: Recipe,
     start: State,
     data: Mapping[str, ImageSet],
     folder: epath.Path,
@@ -44,34 +45,44 @@ def train(
     """Runs the stages that the checkpoints in `folder` have not finished."""
     checkpoints = Checkpoints(folder / "checkpoints")
     snapshot = checkpoints.latest() or Snapshot(start)
-    if (snapshot.stage or snapshot.step) and snapshot.stage < len(schedule.stages):
-        console.say(f"Resuming {schedule.stages[snapshot.stage].name} at step {snapshot.step:,}.")
+    if (snapshot.stage or snapshot.step) and snapshot.stage < len(recipe.stages):
+        console.say(f"Resuming {recipe.stages[snapshot.stage].name} at step {snapshot.step:,}.")
     with Journal(folder, snapshot.log) as journal:
-        for number, stage in list(enumerate(schedule.stages))[snapshot.stage :]:
+        for number, stage in list(enumerate(recipe.stages))[snapshot.stage :]:
             if shared and (found := shared.find(number)):
                 console.say(f"Taking {stage.name} from {shared.folder}.")
                 snapshot = found
                 journal.restart(found.log)
                 continue
-            resident = feed.make_resident({name: data[name] for name in stage.splits}, device_gigabytes)
-            snapshot = _StageRun(schedule, data, resident, checkpoints, journal, snapshot).finish()
+            with memory.explained(f"the {stage.name} stage", _what_to_lower(stage)):
+                resident = feed.make_resident({name: data[name] for name in stage.splits}, device_gigabytes)
+                snapshot = _StageRun(recipe, data, resident, checkpoints, journal, snapshot).finish()
+                del resident  # before the next stage places its own
             if shared and hosts.is_first():
                 shared.keep(number, snapshot)
     return snapshot
 
 
-def compiled_step(schedule: Schedule, stage: Stage) -> jax.stages.Wrapped:
+def _what_to_lower(stage: Stage) -> str:
+    keys = [f"--config.stages.{stage.name}.objectives.{o.name}.{o.size_field}" for o in stage.objectives]
+    return (
+        "Run the same command with --config.data.device_gigabytes=0, which keeps the images off the device. If that is "
+        f"not enough, lower {' or '.join(keys)} or --config.model.image_size, in a new work directory."
+    )
+
+
+def compiled_step(recipe: Recipe, stage: Stage) -> jax.stages.Wrapped:
     whole: Any = parallel.replicated()
     split: Any = parallel.by_rows()
     shardings = whole, whole, Inputs(whole, whole, (Drawn(whole, whole, split),) * len(stage.samplers))
-    return jax.jit(partial(train_step, schedule, stage), in_shardings=shardings, out_shardings=whole, donate_argnums=0)
+    return jax.jit(partial(train_step, recipe, stage), in_shardings=shardings, out_shardings=whole, donate_argnums=0)
 
 
-def opening_state(schedule: Schedule, data: Mapping[str, ImageSet], snapshot: Snapshot) -> State:
+def opening_state(recipe: Recipe, data: Mapping[str, ImageSet], snapshot: Snapshot) -> State:
     """The state on the devices: as the checkpoint has it within a stage, or made ready for a new one."""
     sizes = len(data[SOURCE].classes) if SOURCE in data else 0, len(data.get(POOL, ()))
-    opening = partial(begin, schedule, schedule.stages[snapshot.stage], *sizes)
-    state, key = snapshot.state._replace(optimizer=None), key_for(jax.random.key(schedule.seed), "heads")
+    opening = partial(begin, recipe, recipe.stages[snapshot.stage], *sizes)
+    state, key = snapshot.state._replace(optimizer=None), streams.key(jax.random.key(recipe.seed), streams.HEADS)
     if not snapshot.step:
         return parallel.replicate(parallel.to_host(jax.jit(opening)(state, key)))
     structure = jax.tree.structure(jax.eval_shape(opening, state, key).optimizer)
@@ -83,23 +94,23 @@ class _StageRun:
 
     def __init__(
         self,
-        schedule: Schedule,
+        recipe: Recipe,
         data: Mapping[str, ImageSet],
         resident: Resident,
         checkpoints: Checkpoints,
         journal: Journal,
         snapshot: Snapshot,
     ) -> None:
-        self.schedule, self.data, self.resident = schedule, data, resident
+        self.recipe, self.data, self.resident = recipe, data, resident
         self.checkpoints, self.journal, self.saved = checkpoints, journal, snapshot
-        self.number, self.stage, self.step = snapshot.stage, schedule.stages[snapshot.stage], snapshot.step
+        self.number, self.stage, self.step = snapshot.stage, recipe.stages[snapshot.stage], snapshot.step
         self.began, self.save_at = time.monotonic() - snapshot.seconds, time.monotonic() + _SAVE_SECONDS
-        self.state = opening_state(schedule, data, snapshot)
+        self.state = opening_state(recipe, data, snapshot)
         self.in_flight: collections.deque[tuple[int, dict[str, jax.Array]]] = collections.deque()
         self.bar = console.progress_bar(self.stage.name, self.stage.steps, "step", self.step)
 
     def finish(self) -> Snapshot:
-        advance = compiled_step(self.schedule, self.stage)
+        advance = compiled_step(self.recipe, self.stage)
         with interrupts.deferred() as signals, self.bar, contextlib.closing(self._inputs()) as stream:
             for inputs in stream:
                 self.state, metrics = advance(self.state, self.resident, inputs)
@@ -125,15 +136,16 @@ class _StageRun:
                     self._refresh(objective)
                 labels |= objective.pseudo_labels(self.state.buffers[objective.name])
             stop = min([self.stage.steps, *((self.step // length + 1) * length for length in lengths.values())])
-            steps = feed.steps(self.schedule, self.number, range(self.step, stop), self.data, self.resident, labels)
+            steps = feed.steps(self.recipe, self.number, range(self.step, stop), self.data, self.resident, labels)
             with contextlib.closing(steps):
                 yield from steps
 
     def _refresh(self, objective: Objective) -> None:
         self._read_metrics(leave=0)
-        readout, began = embedding.Pooled(self.schedule.model, self.state.encoder), time.monotonic()
+        frozen, began = FrozenEncoder(self.recipe.model, self.state.encoder), time.monotonic()
         host = Host(
-            lambda split: embedding.embed(readout, self.data[split]), {n: s.labels for n, s in self.data.items()}
+            lambda split: embedding.embed(frozen, Plain(), self.data[split]),
+            {n: s.labels for n, s in self.data.items()},
         )
         buffer, figures = objective.refresh(parallel.to_host(self.state.buffers[objective.name]), host)
         buffers = {**self.state.buffers, objective.name: parallel.replicate(hosts.from_first_host(buffer))}
@@ -173,7 +185,7 @@ class _StageRun:
             self.saved = dataclasses.replace(
                 self.saved, state=state._replace(optimizer=[]), stage=self.number + 1, step=0
             )
-        self.checkpoints.save(sum(stage.steps for stage in self.schedule.stages[: self.number]) + self.step, self.saved)
+        self.checkpoints.save(sum(stage.steps for stage in self.recipe.stages[: self.number]) + self.step, self.saved)
         self.journal.write()
         self.save_at = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVE_SHARE)
 

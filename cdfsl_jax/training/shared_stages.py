@@ -9,13 +9,13 @@ from cdfsl_jax import console, files, tensor_file
 from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.errors import UserError
 from cdfsl_jax.training.checkpoints import Snapshot
-from cdfsl_jax.training.stage import Schedule
+from cdfsl_jax.training.stage import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
 class SharedStages:
     folder: epath.Path
-    schedule: Schedule
+    recipe: Recipe
     data: Mapping[str, ImageSet]
     start: str  # a checksum of the starting weights
 
@@ -24,7 +24,7 @@ class SharedStages:
         if not self._path(number).exists():
             return None
         try:
-            return Snapshot.from_tree_and_header(*tensor_file.load(self._path(number)))
+            return Snapshot.from_tree_and_header(*tensor_file.load(self._path(number))[:2])
         except UserError as error:
             console.say(f"{error} Training that stage again.")
             return None
@@ -34,8 +34,8 @@ class SharedStages:
 
     def _path(self, number: int) -> epath.Path:
         """Named by everything that the stages so far have depended on."""
-        stages = self.schedule.stages[: number + 1]
+        stages = self.recipe.stages[: number + 1]
         views = [view for stage in stages for view in stage.views]
-        inputs = [(self.data[v.sampler.split].fingerprint, self.schedule.augmentations[v.augmentation]) for v in views]
-        name = files.digest(repr((self.schedule.seed, self.schedule.model, self.start, stages, inputs)))
+        inputs = [(self.data[v.sampler.split].fingerprint, self.recipe.augmentations[v.augmentation]) for v in views]
+        name = files.digest(repr((self.recipe.seed, self.recipe.model, self.start, stages, inputs)))
         return self.folder / f"{name}.safetensors"

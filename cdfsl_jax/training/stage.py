@@ -1,4 +1,4 @@
-"""A stage of training, and the schedule of stages that makes an experiment."""
+"""A stage of training, and the recipe of stages that makes an experiment."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class Stage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class Recipe:
     """All that decides the trained weights, apart from the data and the starting weights."""
 
     model: ModelSpec

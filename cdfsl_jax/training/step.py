@@ -1,6 +1,5 @@
 """One training step of any stage, as a pure function: views, one shared pass, the objectives' losses, an update."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,8 @@ from cdfsl_jax.data.sources import POOL, SOURCE
 from cdfsl_jax.models import backbones, rows
 from cdfsl_jax.models.ops import Maps
 from cdfsl_jax.objectives.base import Batch, Objective, Scalar, Setup, Step, Tree, View
-from cdfsl_jax.training.stage import Schedule, Stage
+from cdfsl_jax.training import streams
+from cdfsl_jax.training.stage import Recipe, Stage
 
 Resident = Mapping[str, UInt8[Array, "n values"]]  # whole splits on the device, each image a row
 
@@ -43,22 +43,18 @@ class Inputs(NamedTuple):
     drawn: tuple[Drawn, ...]  # in the order of the stage's samplers
 
 
-def key_for(key: Array, *purpose: object) -> Array:
-    """A key named by what it is for, so that adding an objective leaves the others' randomness alone."""
-    return jax.random.fold_in(key, zlib.crc32(repr(purpose).encode()))
-
-
 def trainable(stage: Stage, state: State) -> Tree:
     heads = {o.name: state.heads[o.name] for o in stage.objectives if o.name in state.heads}
     return {"encoder": state.encoder["params"] if stage.images_a_step else {}, "heads": heads}
 
 
-def begin(schedule: Schedule, stage: Stage, classes: int, pool_size: int, state: State, key: Array) -> State:
+def begin(recipe: Recipe, stage: Stage, classes: int, pool_size: int, state: State, key: Array) -> State:
     """Adds the heads and buffers of objectives that are new in this stage, and a new optimiser."""
     heads, buffers = dict(state.heads), dict(state.buffers)
     for objective in sorted(stage.objectives, key=lambda objective: len(objective.needs)):
-        setup = Setup(schedule.model, state.encoder, heads, classes, pool_size)
-        if objective.name not in heads and (head := objective.init_head(key_for(key, objective.name), setup)):
+        setup = Setup(recipe.model, state.encoder, heads, classes, pool_size)
+        own = streams.key(key, streams.of_objective(objective.name))
+        if objective.name not in heads and (head := objective.init_head(own, setup)):
             heads[objective.name] = head
         if objective.name not in buffers and (buffer := objective.init_buffer(setup)):
             buffers[objective.name] = buffer
@@ -68,12 +64,13 @@ def begin(schedule: Schedule, stage: Stage, classes: int, pool_size: int, state:
 
 @jax.default_matmul_precision("highest")  # or an accelerator rounds float32 factors to TF32 or bfloat16
 def train_step(
-    schedule: Schedule, stage: Stage, state: State, resident: Resident, inputs: Inputs
+    recipe: Recipe, stage: Stage, state: State, resident: Resident, inputs: Inputs
 ) -> tuple[State, dict[str, Scalar]]:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(inputs.seed[0]), inputs.seed[1]), inputs.seed[2])
-    batches = _batches(schedule, stage, resident, inputs.drawn, key)
+    batches = _batches(recipe, stage, resident, inputs.drawn, key)
+    progress = jnp.asarray(inputs.progress)
     step = Step(
-        schedule.model, state.encoder, state.heads, state.buffers, key, jnp.asarray(inputs.progress), batches, {}, {}
+        recipe.model, state.encoder, state.heads, state.buffers, key, progress, batches, {}, {}, recipe.objectives
     )
     for objective in stage.objectives:
         step = step._replace(batches={**step.batches, **objective.edit(_own(step, objective))})
@@ -86,26 +83,23 @@ def train_step(
 
 
 def _own(step: Step, objective: Objective) -> Step:
-    return step._replace(key=key_for(step.key, objective.name))
+    return step._replace(key=streams.key(step.key, streams.of_objective(objective.name)))
 
 
-def _batches(
-    schedule: Schedule, stage: Stage, resident: Resident, drawn: Sequence[Drawn], key: Array
-) -> dict[View, Batch]:
-    model, augmented, batches = schedule.model, {}, {}
+def _batches(recipe: Recipe, stage: Stage, resident: Resident, drawn: Sequence[Drawn], key: Array) -> dict[View, Batch]:
+    model, augmented, batches = recipe.model, {}, {}
     for view in stage.views:
         index, labels, pixels = drawn[stage.samplers.index(view.sampler)]
-        upright = (view.sampler, view.augmentation, view.copy)
+        upright = streams.of_augmentation(view)
         if upright not in augmented:
             flat = resident[view.sampler.split][parallel.split_rows(index)] if pixels is None else pixels[: len(index)]
             stored = parallel.split_rows(flat.reshape(len(index), model.stored_size, model.stored_size, 3))
-            settings = schedule.augmentations[view.augmentation]
+            settings = recipe.augmentations[view.augmentation]
             augmented[upright] = augment.augment(
-                key_for(key, *upright), stored, model.image_size, settings, model.dtype
+                streams.key(key, upright), stored, model.image_size, settings, model.dtype
             )
-        turns = (
-            jax.random.randint(key_for(key, *upright, "turns"), index.shape, 0, 4) if view.turns is None else view.turns
-        )
+        drawn_turns = jax.random.randint(streams.key(key, streams.of_turns(view)), index.shape, 0, 4)
+        turns = drawn_turns if view.turns is None else view.turns
         images = augment.rotate(augmented[upright], turns)
         batches[view] = Batch(images, jnp.asarray(index), jnp.asarray(labels), jnp.broadcast_to(turns, index.shape))
     return batches
@@ -150,7 +144,7 @@ def _encode(stage: Stage, step: Step, views: list[View]) -> tuple[dict[View, bac
         return maps
 
     images = layout.join([step.batches[view].images for view in views])
-    key, frozen = key_for(step.key, "dropout", *views), stage.batch_norm == "frozen"
+    key, frozen = streams.key(step.key, streams.of_dropout(views)), stage.batch_norm == "frozen"
     with rows.placed(layout.places()):
         last, encoder = backbones.run_training(step.model, step.encoder, images, key, step.progress, hook, frozen)
     arrays, structure = jax.tree.flatten(last)

@@ -17,7 +17,8 @@ import cdfsl_jax
 from cdfsl_jax import parallel, runtime
 from cdfsl_jax.clustering import pseudo_labels
 from cdfsl_jax.config import loading, plan
-from cdfsl_jax.evaluation.protocol import Protocol
+from cdfsl_jax.evaluation.spec import EvalSpec
+from cdfsl_jax.features.readouts import FrozenEncoder
 from cdfsl_jax.models import backbones, layers
 from cdfsl_jax.objectives import Adda, Distillation
 from cdfsl_jax.objectives.base import cross_entropy
@@ -77,17 +78,17 @@ def bare_step(backbone, width, size, batch):
     return _time_passes(backbones.ModelSpec(backbone, width, size), batch)
 
 
-def _schedule(config):
-    return plan.make(loading.load(config, {"data.root": "unused"} if "miniimagenet" in config else {})).schedule
+def _recipe(config):
+    return plan.make(loading.load(config)).recipe
 
 
 def objective_step(config):
-    schedule = _schedule(config)
-    state = step.State(jax.jit(partial(backbones.init, schedule.model))(KEY), {}, {}, None)
-    for stage in schedule.stages:
-        state = jax.jit(partial(step.begin, schedule, stage, CLASSES, POOL))(state, KEY)
-    rng, advance = np.random.default_rng(0), loop.compiled_step(schedule, stage)
-    pixels = parallel.replicate(rng.integers(0, 256, (1000, schedule.model.stored_size**2 * 3), np.uint8))
+    recipe = _recipe(config)
+    state = step.State(jax.jit(partial(backbones.init, recipe.model))(KEY), {}, {}, None)
+    for stage in recipe.stages:
+        state = jax.jit(partial(step.begin, recipe, stage, CLASSES, POOL))(state, KEY)
+    rng, advance = np.random.default_rng(0), loop.compiled_step(recipe, stage)
+    pixels = parallel.replicate(rng.integers(0, 256, (1000, recipe.model.stored_size**2 * 3), np.uint8))
     drawn = [
         step.Drawn(*rng.integers(0, [[1000], [CLASSES]], (2, sampler.size), np.int32), None)
         for sampler in stage.samplers
@@ -99,10 +100,10 @@ def objective_step(config):
 
 def objective_passes(config):
     """The encoder's passes alone, a teacher's included. A stylizer's and attention's count as overhead."""
-    schedule = _schedule(config)
-    stage = schedule.stages[-1]
+    recipe = _recipe(config)
+    stage = recipe.stages[-1]
     frozen = sum(objective.batch for objective in stage.objectives if isinstance(objective, Adda | Distillation))
-    return _time_passes(schedule.model, stage.images_a_step, frozen, stage.batch_norm == "frozen")
+    return _time_passes(recipe.model, stage.images_a_step, frozen, stage.batch_norm == "frozen")
 
 
 def train(folder, steps, backbone, width, size, batch, stream=False):
@@ -145,7 +146,8 @@ def command(arguments, warm=True):
 
 def _encoder_file(backbone, width, size):
     model, path = backbones.ModelSpec(backbone, width, size), f"{os.environ['BENCHMARK_DIR']}/encoder.safetensors"
-    cdfsl_jax.Encoder(model, parallel.to_host(jax.jit(partial(backbones.init, model))(KEY)), Protocol()).save(path)
+    variables = parallel.to_host(jax.jit(partial(backbones.init, model))(KEY))
+    cdfsl_jax.Encoder(FrozenEncoder(model, variables), EvalSpec()).save(path)
     return path
 
 

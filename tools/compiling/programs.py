@@ -9,13 +9,11 @@ import jax
 import numpy as np
 
 from cdfsl_jax import parallel
+from cdfsl_jax.classifiers import Classifier
 from cdfsl_jax.config import loading, plan
-from cdfsl_jax.evaluation import classifiers, embedding, episodes, whitening
-from cdfsl_jax.inference import runs
-from cdfsl_jax.inference.encoder import Encoder
+from cdfsl_jax.evaluation import episodes
+from cdfsl_jax.features import embedding, readouts, whitening
 from cdfsl_jax.models import backbones
-from cdfsl_jax.objectives import Attention, Decoder
-from cdfsl_jax.pretrained import adain_files
 from cdfsl_jax.training import loop, step
 
 Program = Callable[[], jax.stages.Traced]
@@ -35,58 +33,48 @@ class Job:
 
 def of(job: Job) -> dict[str, Program]:
     """By name: each stage's step, each kind of embedding, and each classifier's episodes."""
-    settings = loading.load(job.config, job.overrides)
-    for key in ("root", "source", "unlabelled"):  # no folder is opened
-        wanted = settings["data"]["preset"] in ({"miniimagenet"} if key == "root" else {"folders"})
-        if wanted and f"data.{key}" not in job.overrides:
-            settings["data"][key] = settings["data"][key] or key
-    pretrained = runs.load(settings["model"]["pretrained"]).model if settings["model"]["pretrained"] else None
-    made, key = plan.make(settings, pretrained), jax.random.key(0)
-    state = step.State(jax.eval_shape(partial(backbones.init, made.schedule.model), key), {}, {}, None)
-    if settings["stylizer"]["vgg"]:
-        vgg, decoder = adain_files.load(settings["stylizer"]["vgg"], settings["stylizer"]["decoder"])
-        state = state._replace(heads={Decoder.name: decoder}, buffers={Decoder.name: {"vgg": vgg}})
+    made, key = plan.make(loading.load(job.config, job.overrides)), jax.random.key(0)
+    state = step.State(jax.eval_shape(partial(backbones.init, made.recipe.model), key), *made.load_supplies(), None)
     programs = {}
-    for stage in made.schedule.stages:
-        state = jax.eval_shape(partial(step.begin, made.schedule, stage, job.classes, job.pool), state, key)
-        programs[f"train {stage.name}"] = partial(_training_step, made.schedule, stage, state, job.resident)
+    for stage in made.recipe.stages:
+        state = jax.eval_shape(partial(step.begin, made.recipe, stage, job.classes, job.pool), state, key)
+        programs[f"train {stage.name}"] = partial(_training_step, made.recipe, stage, state, job.resident)
     return programs | dict(_evaluation(made, state, job.test_images))
 
 
-def _training_step(schedule: Any, stage: Any, state: step.State, resident: int) -> jax.stages.Traced:
+def _training_step(recipe: Any, stage: Any, state: step.State, resident: int) -> jax.stages.Traced:
     def drawn(size: int) -> step.Drawn:
         rows = jax.ShapeDtypeStruct((size,), np.int32)
-        return step.Drawn(rows, rows, None if resident else _pixels(schedule.model, size))
+        return step.Drawn(rows, rows, None if resident else _pixels(recipe.model, size))
 
-    split = jax.ShapeDtypeStruct((resident, 3 * schedule.model.stored_size**2), np.uint8)
+    split = jax.ShapeDtypeStruct((resident, 3 * recipe.model.stored_size**2), np.uint8)
     inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0), tuple(drawn(each.size) for each in stage.samplers))
-    return loop.compiled_step(schedule, stage).trace(state, dict.fromkeys(stage.splits, split) if resident else {}, inputs)
+    return loop.compiled_step(recipe, stage).trace(
+        state, dict.fromkeys(stage.splits, split) if resident else {}, inputs
+    )
 
 
 def _evaluation(made: plan.Plan, state: step.State, images: int) -> Iterator[tuple[str, Program]]:
-    """All that this tool knows of `evaluation`."""
-    model, protocol = made.schedule.model, made.protocol
-    pixels = _pixels(model, embedding.batch_size(model))
-    fitted = None
-    if any(name.startswith(classifiers.ADAPTED) for name in protocol.classifiers):
-        dim = jax.eval_shape(embedding._read_out, embedding.Adapted(model, state.encoder), pixels).shape[1]
-        rank = min(dim, whitening._DIRECTIONS)
-        fitted = whitening.Whitening(*(np.zeros(shape, np.float32) for shape in (dim, (dim, rank), rank)))
-    encoder = Encoder(model, state.encoder, protocol, state.heads.get(Attention.name, {}), fitted)
-    members = _on_every_device((episodes.Members.of(np.arange(images) % max(20, protocol.way)),))
+    frozen = made.frozen(state.encoder, state.heads)
+    dim = embedding.shapes(frozen, readouts.Detailed()).shape[1]
+    rank = min(dim, whitening.DIRECTIONS)
+    fitted = whitening.Whitening(*(np.zeros(shape, np.float32) for shape in (dim, (dim, rank), rank)))
+    frozen = _on_every_device(frozen.replace(whitening=fitted))
+    members = _on_every_device((episodes.Members.of(np.arange(images) % max(20, made.evaluation.way)),))
 
-    def solve(name: str, task: episodes.Task) -> jax.stages.Traced:
-        batch = jax.eval_shape(embedding._read_out, encoder.readout(name), pixels)
-        items = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), (images, *x.shape[1:])), batch)
-        classifier = encoder.classifier(name, task.shot)
-        chunking = episodes._chunking(classifier, items, task)
-        return episodes._solve.trace(*_on_every_device((classifier, items)), members, 0, 0, task, chunking)
+    def embed(readout: readouts.Readout) -> jax.stages.Traced:
+        return embedding.read_batch.trace(frozen, readout, _pixels(frozen.model, embedding.batch_size(frozen, readout)))
 
-    for name in protocol.classifiers:
-        readout = _on_every_device(encoder.readout(name))
-        yield f"embed {type(readout).__name__}", partial(embedding._read_out.trace, readout, pixels)
-        for task in protocol.tasks(seed=0):
-            yield f"episodes {name} {task.shot}-shot", partial(solve, name, task)
+    def solve(classifier: Classifier, task: episodes.Task) -> jax.stages.Traced:
+        one = embedding.shapes(frozen, classifier.reads(frozen))
+        items = _on_every_device(jax.tree.map(lambda x: x.update(shape=(images, *x.shape[1:])), one))
+        solver = classifier.bind(frozen, task.shot)
+        return episodes.solve.trace(solver, items, members, 0, 0, task, episodes.chunking(solver, items, task))
+
+    for classifier in made.classifiers:
+        yield f"embed {type(classifier.reads(frozen)).__name__}", partial(embed, classifier.reads(frozen))
+        for task in made.evaluation.tasks(seed=0):
+            yield f"episodes {classifier.label} {task.shot}-shot", partial(solve, classifier, task)
 
 
 def _pixels(model: backbones.ModelSpec, rows: int) -> jax.ShapeDtypeStruct:

@@ -10,7 +10,7 @@ from cdfsl_jax.models.ops import unit
 
 Sample = Float[np.ndarray, "n dim"]
 
-_DIRECTIONS = 256  # the weaker ones are left as they are, which keeps the stored encoder small
+DIRECTIONS = 256  # the weaker ones are left as they are, which keeps the stored encoder small
 _LEAST_SHRINKAGE = 0.004  # of the total variance
 _TELLING_SHIFT = 0.08  # at this shift the shrinkage doubles. Other photos are near 0.02, and drawings above 0.15
 _UNKNOWN_SHIFT = 0.04
@@ -43,6 +43,6 @@ def fit(pool: Sample, source: Sample | None) -> Whitening:
     from sklearn.utils.extmath import randomized_svd
 
     mean = pool.mean(0)
-    _, singular, directions = randomized_svd(pool - mean, min(_DIRECTIONS, *pool.shape), n_iter=4, random_state=0)
+    _, singular, directions = randomized_svd(pool - mean, min(DIRECTIONS, *pool.shape), n_iter=4, random_state=0)
     shares = singular**2 / (len(pool) * pool.var(0).sum() + 1e-12)
     return Whitening(mean, directions.T, 1 - (1 + shares / shrinkage(pool, source)) ** -0.5)

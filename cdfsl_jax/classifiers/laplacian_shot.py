@@ -1,0 +1,30 @@
+"""LaplacianShot (Ziko et al., 2020): near a prototype, and like one's nearest queries."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from cdfsl_jax.classifiers.base import Logits, Queries, State
+from cdfsl_jax.classifiers.bd_cspn import rectified
+from cdfsl_jax.classifiers.transductive import Transductive
+from cdfsl_jax.models.ops import squared_distances
+
+
+@dataclasses.dataclass(frozen=True)
+class LaplacianShot(Transductive):
+    name = "laplacianshot"
+
+    neighbours: int = 2
+    weight: float = 0.7
+    steps: int = 20
+
+    def logits(self, state: State, queries: Queries) -> Logits:
+        unary = -squared_distances(queries, rectified(state["support"], state["targets"], queries))
+        to_others = jnp.where(jnp.eye(len(queries), dtype=bool), -jnp.inf, queries @ queries.T)
+        nearest = jax.lax.top_k(to_others, min(self.neighbours, len(queries) - 1))[1]
+
+        def agree(_: int, logits: Logits) -> Logits:
+            return unary + self.weight * jax.nn.softmax(logits)[nearest].sum(1)
+
+        return jax.lax.fori_loop(0, self.steps, agree, unary)

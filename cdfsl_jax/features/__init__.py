@@ -1,0 +1,1 @@
+"""What is read from a frozen encoder, and passing images through it."""

@@ -1,0 +1,108 @@
+"""What earlier releases stored still opens, and a run outlives changes to the defaults.
+
+`stored/format-1.tar.xz` was written by the first release in the folder /stored: finished runs, two that were interrupted
+after three steps, an export, the commands, and the features that each run gave or went on to give.
+"""
+
+import dataclasses
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cdfsl_jax
+from cdfsl_jax import UserError
+from cdfsl_jax.config import defaults, loading
+from tests import support
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """As if it had been written in `tmp_path`."""
+    with tarfile.open(STORED / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (*tmp_path.rglob("run.json"), *tmp_path.rglob("results.json"), tmp_path / "commands.json"):
+        path.write_text(path.read_text().replace("/stored/", f"{tmp_path}/"))
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("commands.json").read_text())
+
+
+def assert_released_features(name, run):
+    for classifier in ("centroid", "adapted-ridge"):
+        found, released = (
+            cdfsl_jax.embed(run, "test/j", classifier)[:3],
+            np.load("features.npz")[f"{name} {classifier}"],
+        )
+        np.testing.assert_allclose(found, released, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize(("name", "run"), [("finished",) * 2, ("finished", "export.safetensors"), ("attention",) * 2])
+def test_finished_runs_and_exports_give_their_features_and_figures(name, run):
+    assert_released_features(name, run)
+    released = json.loads(Path(name, "results.json").read_text())["results"]
+    assert cdfsl_jax.evaluate(run, "test")["results"] == [pytest.approx(result) for result in released]
+
+
+@pytest.mark.usefixtures("stored")
+def test_they_can_be_reported_and_exported_again():
+    cdfsl_jax.export("export.safetensors", "again.safetensors")
+    assert (
+        b"/stored" in Path("export.safetensors").read_bytes()
+        and b"/stored" not in Path("again.safetensors").read_bytes()
+    )
+    assert_released_features("finished", "again.safetensors")
+    cdfsl_jax.report(["finished", "stylize", "attention", "export.safetensors", "again.safetensors"], "all.html")
+    assert "Stylized samples" in Path("all.html").read_text()
+    assert cdfsl_jax.evaluate("finished", "unlabelled")["seen_in_training"] == 14
+
+
+def test_the_same_command_finds_its_run_finished(stored, capsys):
+    before = {path: path.read_bytes() for path in Path("finished").rglob("*") if path.is_file()}
+    cdfsl_jax.train(**stored["finished"], workdir="finished")
+    assert "already finished" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in Path("finished").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("name", "workdir"), [("interrupted", None), ("tuning", "tuning")])
+def test_an_interrupted_run_resumes_to_the_features_that_it_would_have_had(stored, capsys, name, workdir):
+    run = cdfsl_jax.train(**stored[name], workdir=workdir)
+    assert "Resuming pretrain at step 3" in capsys.readouterr().err
+    assert len(list(Path("runs").iterdir())) == 1
+    assert_released_features(name, run)
+
+
+def test_a_users_own_config_file_resumes_too(stored, capsys):
+    Path("own.py").write_text(loading.shipped()["ssl"].read_text())
+    cdfsl_jax.train("own.py:folders,small", stored["interrupted"]["overrides"])
+    assert "Resuming pretrain at step 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"eval.episodes": None}])
+def test_another_command_is_still_refused(stored, change):
+    overrides = {key: value for key, value in (stored["finished"]["overrides"] | change).items() if value is not None}
+    with pytest.raises(UserError, match=rf"(?s)different config.*{next(iter(change))}"):
+        cdfsl_jax.train("best:folders,small", overrides, "finished")
+
+
+def test_a_changed_default_changes_neither_the_directory_nor_the_run(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    first = cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data, budget=0))
+    Path(first, "results.json").unlink()
+    monkeypatch.setattr(defaults, "EPISODIC", dataclasses.replace(defaults.EPISODIC, learning_rate=0.5))
+    again = cdfsl_jax.train("ssl:folders,small", support.tiny("ssl", data, budget=0))
+    assert (again.workdir, again.results["config"]) == (first.workdir, first.results["config"])
+    assert "stages.episodic.optimizer.learning_rate: 0.0001 there, 0.5 here" in capsys.readouterr().err
+
+
+def test_an_edited_config_file_is_another_run(data, tmp_path):
+    file, overrides = tmp_path / "own.py", support.tiny("ssl", data, budget=0)
+    file.write_text(loading.shipped()["ssl"].read_text())
+    cdfsl_jax.train(f"{file}:folders,small", overrides, tmp_path / "run")
+    file.write_text(file.read_text().replace("Optimizer()", "Optimizer(learning_rate=0.3)"))
+    with pytest.raises(UserError, match=r"learning_rate: 0\.1 there, 0\.3 here"):
+        cdfsl_jax.train(f"{file}:folders,small", overrides, tmp_path / "run")
