@@ -85,11 +85,18 @@ def test_a_step_that_stores_nothing_in_a_whole_slice_is_not_tried_for_ever(plan,
 
 
 @pytest.mark.parametrize(
-    ("float32", "bfloat16", "status"), [(2.001, 2.05, "done"), (2.05, 2.05, "failed"), (2.0, 1.5, "failed")]
+    ("float32", "bfloat16", "clusters", "status"),
+    [
+        (2.001, 2.05, 4, "done"),
+        (2.05, 2.05, 4, "failed"),
+        (2.0, 1.8, 4, "failed"),
+        (2.0, 1.8, 5, "done"),
+        (2.0, 1.0, 5, "failed"),
+    ],
 )
-def test_losses_must_be_close_in_float32_and_near_in_bfloat16(tmp_path, float32, bfloat16, status):
-    for side, loss in {"cpu": 2.0, "float32": float32, "bfloat16": bfloat16}.items():
-        lines = [{"stage": "one", "loss": loss}, {"stage": "two", "round/clusters": 4}, {"stage": "two", "loss": 1.0}]
+def test_losses_must_be_close_in_float32_and_near_in_bfloat16(tmp_path, float32, bfloat16, clusters, status):
+    for side, loss, count in (("cpu", 2.0, 4), ("float32", float32, 4), ("bfloat16", bfloat16, clusters)):
+        lines = [{"stage": "a", "loss": 1.0}, {"stage": "b", "round/clusters": count}, {"stage": "b", "loss": loss}]
         (tmp_path / side).mkdir()
         (tmp_path / side / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert losses.compare(tmp_path)["status"] == status
