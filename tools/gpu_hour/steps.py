@@ -15,6 +15,7 @@ LOSSES = "losses-"  # how the names of the steps that compare losses begin
 _FEW_STEPS = ("--config.budget=0.005", "--config.eval.episodes=100")
 # Every config runs on the small preset's Conv4, which the CPU can keep up with. These cover the other families.
 _BACKBONES = ("resnet12", "resnet18")
+_GENTLER = 0.05  # a few steps leave no room for a warm-up, and at the full learning rate they magnify rounding
 _SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _REHEARSED_CASES = "^(conv4, 32 px|centroid, 5-way|predict, one file|5,000 |ssl$)"
 
@@ -49,10 +50,14 @@ class Hour:
         folder = self.runs / "losses" / name
         splits = {"source": "miniimagenet/val", "unlabelled": "art/unlabelled", "test": "art/test"}
         data = [f"--config.data.{split}={self.data / path}" for split, path in splits.items()]
+        settings = loading.flatten(loading.load(f"{config}:folders,small"))
+        rates = [
+            f"--config.{key}={_GENTLER * rate}" for key, rate in settings.items() if key.endswith(".learning_rate")
+        ]
 
         def train(side: str, precision: str, environment: dict[str, str]) -> Command:
             own = f"--config.model.precision={precision}", f"--workdir={folder / side}"
-            arguments = [f"--config={config}:folders,small", *_FEW_STEPS, *data, *own, *flags]
+            arguments = [f"--config={config}:folders,small", *_FEW_STEPS, *rates, *data, *own, *flags]
             return Command([sys.executable, "-m", "cdfsl_jax.main", *arguments], environment)
 
         commands = [train(losses.REFERENCE, "float32", {"JAX_PLATFORMS": "cpu"})]
