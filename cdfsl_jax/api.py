@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from cdfsl_jax import console, outputs, runtime, workdir
+from cdfsl_jax import console, hosts, outputs, runtime, workdir
 from cdfsl_jax.classifiers import Classifier, choosing
 from cdfsl_jax.classifiers.choosing import Choice
 from cdfsl_jax.data import cache, labels, sources, splits
@@ -116,6 +116,7 @@ def evaluate(
     spec.fitted("--query", *map(scoring.classes_of, listings.values()))
     encoder = encoder.ranged_on(next(iter(listings.values())))
     whole = {name: cache.decoded(listing, encoder.framing) for name, listing in listings.items()}
+    hosts.wait_for_hosts("data loaded")
     sets = {name: splits.without_copies(images) for name, images in whole.items()}
     if support is not None:
         _require_apart(**sets)

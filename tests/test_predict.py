@@ -10,6 +10,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import tifffile
 from PIL import Image
@@ -242,7 +243,6 @@ def test_estimator_takes_paths_pictures_and_arrays(trained, data):
 
 
 def test_estimator_takes_a_table_column_and_gives_tables(trained, data):
-    pandas = pytest.importorskip("pandas")
     table = pandas.DataFrame(
         {"file": map(str, sorted(data.glob("test/[jk]/*"))), "kind": ["Jay"] * 9 + ["jay "] + ["kay"] * 10}
     )

@@ -21,7 +21,7 @@ from tools.benchmark import inputs, peer_models
 GPU = torch.cuda.is_available()
 DEVICE, CORES = "cuda" if GPU else "cpu", len(os.sched_getaffinity(0))
 torch.backends.cudnn.benchmark = True
-for option, value in ((-1, 2**31 - 1), (-4, 0), (-8, 1)):
+for option, value in () if GPU else ((-1, 2**31 - 1), (-4, 0), (-8, 1)):
     ctypes.CDLL(None).mallopt(option, value)
 
 
