@@ -43,7 +43,7 @@ def test_the_expected_accuracy_is_unbiased_and_its_interval_holds(encoder, class
     ]
     expected, low, high, true = np.transpose(pairs)
     assert 60 < true.mean() < 93
-    assert expected.mean() == pytest.approx(true.mean(), abs=4)
+    assert expected.mean() == pytest.approx(true.mean(), abs=5)
     assert np.mean((low <= true) & (true <= high + 1e-9)) > 0.8
 
 

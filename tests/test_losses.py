@@ -199,7 +199,7 @@ def test_decoder_loss_is_content_plus_style_plus_reconstruction():
     pairs = [pair for a, b in zip(found, wanted, strict=True) for pair in zip(moments(a), moments(b), strict=True)]
     pixels = np.mean((decode(original) - content) ** 2) / 2 + np.mean((decode(wanted[-1]) - styles) ** 2) / 2
     expected = np.mean((found[-1] - target) ** 2) + 3 * sum(np.mean((a - b) ** 2) for a, b in pairs) + 7 * pixels
-    assert outcome(objective, step).loss == pytest.approx(expected, rel=1e-4)
+    assert outcome(objective, step).loss == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_schedules():

@@ -13,7 +13,7 @@ from cdfsl_jax.classifiers.linear import Linear, Shares, Solution
 from cdfsl_jax.errors import require_positive
 
 _FEW = 200  # examples
-_MOST_STEPS, _TOLERANCE = 150, 1e-3  # of L-BFGS; the gradient's length, as a share of the first
+_MOST_STEPS, _TOLERANCE = 200, 1e-4  # of L-BFGS; the gradient's length, as a share of the first
 
 
 @dataclasses.dataclass(frozen=True)

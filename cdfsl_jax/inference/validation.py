@@ -17,7 +17,7 @@ Labels = Int[np.ndarray, "n"]
 
 _FOLDS, _ENOUGH_TRIALS = 10, 2_000
 _PRIOR_MARGIN, _PRIOR_SPREAD = 6.0, 0.35  # before any held-out evidence: the support's own logit margin, and its log-sd
-_QUERY_NOISE = 0.35  # a margin's variance is about this plus 1 / shots, up to a factor
+_QUERY_NOISE = 0.15  # a margin's variance is taken as this plus 1 / shots, up to a factor; chosen on validation images
 
 
 class HeldOut(NamedTuple):
@@ -25,6 +25,7 @@ class HeldOut(NamedTuple):
 
     rows: Int[np.ndarray, "trials"]
     logits: Float[np.ndarray, "trials way"]
+    truth: Int[np.ndarray, "trials"]
     shots: Int[np.ndarray, "way"]  # that the judges had of each class
 
 
@@ -51,7 +52,7 @@ def hold_out(solver: Solver, support: Any, labels: Labels) -> HeldOut | None:
     for asked in held:
         kept = np.delete(np.arange(len(labels)), asked)
         logits.append(_judge(solver, support, labels[kept], kept, asked, len(members)))
-    return HeldOut(held.ravel(), np.concatenate(logits), np.bincount(labels[kept]))
+    return HeldOut(held.ravel(), np.concatenate(logits), labels[held.ravel()], np.bincount(labels[kept]))
 
 
 def _turns(rows: np.ndarray, rng: np.random.Generator) -> Int[np.ndarray, "folds held"]:
@@ -71,7 +72,7 @@ def _judge(solver: Solver, support: Any, labels: Array, kept: Array, held: Array
 
 def validate(held: HeldOut, labels: Labels, classes: list[str]) -> Validation:
     times, sizes = np.bincount(held.rows, minlength=len(labels)), np.bincount(labels)
-    right = np.bincount(held.rows, held.logits.argmax(1) == labels[held.rows], len(labels)) / np.maximum(times, 1)
+    right = np.bincount(held.rows, held.logits.argmax(1) == held.truth, len(labels)) / np.maximum(times, 1)
     tried = np.bincount(labels, times > 0)
     tested = tried > 0
     figures = statistics.balanced(np.bincount(labels, right)[tested] / tried[tested], tried[tested])
@@ -94,17 +95,17 @@ def _with_more_shots(accuracy: float, had: np.ndarray, has: np.ndarray) -> float
     return float(np.interp(gain * np.interp(accuracy, curve, margins), margins, curve))
 
 
-def logit_scale(own_logits: Float[np.ndarray, "n way"], labels: Labels, held: HeldOut | None) -> float:
+def logit_scale(own_logits: Float[np.ndarray, "n way"], own_labels: Labels, held: HeldOut | None) -> float:
     """The most probable scale of the logits, given the held-out examples and a prior that alone serves one shot."""
     way = own_logits.shape[1]
-    margin = np.mean(own_logits[np.arange(len(labels)), labels] - own_logits.mean(1)) * way / (way - 1)
+    margin = np.mean(own_logits[np.arange(len(own_labels)), own_labels] - own_logits.mean(1)) * way / (way - 1)
     prior = _PRIOR_MARGIN / max(margin, 1e-12)
     if held is None:
         return float(prior)
-    truth, once_each = labels[held.rows], 1 / np.bincount(held.rows)[held.rows]
+    once_each = 1 / np.bincount(held.rows)[held.rows]
 
     def log_posterior(step: float) -> float:
         log_probabilities = special.log_softmax(prior * np.exp(step) * held.logits, -1)
-        return once_each @ log_probabilities[np.arange(len(truth)), truth] - (step / _PRIOR_SPREAD) ** 2 / 2
+        return once_each @ log_probabilities[np.arange(len(held.rows)), held.truth] - (step / _PRIOR_SPREAD) ** 2 / 2
 
     return float(prior * np.exp(max(np.linspace(-4, 4, 81), key=log_posterior)))
