@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint peers
+.PHONY: demo test lint peers compile
 
 demo: .venv/installed
 	$(BIN)/python -m cdfsl_jax.main --config=configs/ssl.py
@@ -13,6 +13,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Every objective, backbone family and classifier through XLA's GPU compiler, on both supported versions of JAX.
+compile:
+	.ci/compile
 
 # PyTorch and friends, for the benchmarks and for the tests that compare with them.
 peers: .venv/installed

@@ -42,10 +42,11 @@ def test_a_crop_is_pillows_antialiased_resize_of_a_box():
     np.testing.assert_allclose(weights @ plane @ weights.T, expected, atol=1e-5)
 
 
-def test_a_shear_is_scipys():
-    images = PIXELS[:1] / np.float32(255)
-    expected = ndimage.affine_transform(images[0, ..., 0], [[1, 0.3], [0, 1]], (-0.3 * 5.5, 0), order=1, mode="nearest")
-    np.testing.assert_allclose(augment._shear(images, 1, np.array([0.3]))[0, ..., 0], expected, atol=1e-5)
+@pytest.mark.parametrize(("slope", "steepest"), [(0.3, 0.3), (-0.3, 0.4), (0.0, 0.1), (-7.0, 1e16), (2.0, 2.0)])
+def test_a_shear_is_scipys(slope, steepest):
+    images, matrix = PIXELS[:1] / np.float32(255), [[1, slope], [0, 1]]
+    expected = ndimage.affine_transform(images[0, ..., 0], matrix, (-slope * 5.5, 0), order=1, mode="nearest")
+    np.testing.assert_allclose(augment._shear(images, 1, np.array([slope]), steepest)[0, ..., 0], expected, atol=1e-5)
 
 
 def test_an_outline_is_dark_on_the_edge_alone():

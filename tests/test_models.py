@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import signal, special
 
-from cdfsl_jax.models import attention, backbones, convolution, layers, ops, style
+from cdfsl_jax.models import attention, backbones, convolution, layers, ops, rows, style
 from cdfsl_jax.models.backbones import Activation, ModelSpec
 
 rng = np.random.default_rng(0)
@@ -55,49 +55,64 @@ def test_conv_is_scipys_correlation_with_the_plain_gradients(in_layout, batch, s
     assert_same_value_and_gradients(conv, plain, x, kernel)
 
 
-def test_batch_norm_gradient_is_that_of_the_formula(in_layout):
-    def formula(x, scale, bias):
-        return scale * (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) + bias
-
-    assert_same_value_and_gradients(
-        in_layout(lambda *a: ops.batch_norm(*a)[0]), formula, 3 * normal(6, 4, 4, 5) + 2, normal(5), normal(5)
-    )
+def plain_batch_norm(x, scale, bias):
+    return scale * (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) + bias
 
 
-@pytest.mark.parametrize("mutable", [[], ["batch_stats"]])
-def test_pooling_before_normalising_changes_nothing_for_scales_of_either_sign(mutable):
-    class Block(nn.Module):
-        @nn.compact
-        def __call__(self, x, fused):
-            conv, norm = layers.Conv(6), layers.BatchNorm(6)
-            return norm.between(conv, ops.halve, x) if fused else ops.halve(norm(conv(x)))
-
-    def run(fused, params, x):
-        y, updated = Block().apply({"params": params, "batch_stats": statistics}, x, fused, mutable=mutable)
-        return jnp.concatenate([y.ravel(), *jax.tree.leaves(updated)])
-
-    x, statistics = normal(4, 6, 6, 3), {"BatchNorm_0": {"mean": normal(6), "variance": normal(6) ** 2 + 1}}
-    params = {
-        "Conv_0": {"kernel": normal(3, 3, 3, 6)},
-        "BatchNorm_0": {"scale": np.linspace(-1, 1, 6), "bias": normal(6)},
-    }
-    assert_same_value_and_gradients(partial(run, True), partial(run, False), params, x)
+def plain_max_pool(x, window):
+    margins = ((0, 0), (window - 2,) * 2, (window - 2,) * 2, (0, 0))
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, window, window, 1), (1, 2, 2, 1), margins)
 
 
-@pytest.mark.parametrize("side", [6, 7])
-@pytest.mark.parametrize(("pool", "window", "padding"), [(ops.halve, 2, 0), (ops.stem_pool, 3, 1)])
-def test_pooling(in_layout, pool, window, padding, side):
-    margins = ((0, 0), (padding,) * 2, (padding,) * 2, (0, 0))
+def batch_norm(x, scale, bias):
+    variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": {"mean": bias, "variance": bias}}
+    return layers.BatchNorm(len(scale)).apply(variables, x, mutable=["batch_stats"])[0]
 
-    def plain(x):
-        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, window, window, 1), (1, 2, 2, 1), margins)
 
-    assert_same_value_and_gradients(in_layout(pool), plain, normal(6, side, side, 3))
+@pytest.mark.parametrize(("window", "side"), [(None, 4), (2, 6), (2, 7), (3, 6), (3, 7)])
+@pytest.mark.parametrize(("shortcut", "leak"), [("none", 0.0), ("identity", 0.1), ("normalised", 0.0)])
+def test_batch_norm_with_a_shortcut_pooling_and_relu_is_the_formula(in_layout, shortcut, leak, window, side):
+    def block(norm, pool, relu, x, scale, bias):
+        z = norm(x, scale, bias)
+        if shortcut != "none":
+            z = z + (jnp.sin(x) if shortcut == "identity" else norm(jnp.sin(x), bias, scale))
+        return relu(pool(z, window) if window else z, leak)
+
+    ours = in_layout(partial(block, batch_norm, layers.max_pool, layers.relu))
+    formula = partial(block, plain_batch_norm, plain_max_pool, nn.leaky_relu)
+    scales_of_both_signs = np.linspace(-1, 1, 4, dtype=np.float32)
+    assert_same_value_and_gradients(ours, formula, 3 * normal(6, side, side + 1, 4) + 2, scales_of_both_signs, normal(4))
+
+
+def test_batch_norm_tracks_the_batch_and_otherwise_uses_what_it_stored():
+    x, statistics = normal(4, 6, 6, 3), {"mean": normal(3), "variance": normal(3) ** 2 + 1}
+    variables = {"params": {"scale": normal(3), "bias": normal(3)}, "batch_stats": statistics}
+    tracked = layers.BatchNorm(3).apply(variables, x, mutable=["batch_stats"])[1]["batch_stats"]
+    np.testing.assert_allclose(tracked["mean"], 0.9 * statistics["mean"] + 0.1 * x.mean((0, 1, 2)), atol=1e-5)
+    np.testing.assert_allclose(tracked["variance"], 0.9 * statistics["variance"] + 0.1 * x.var((0, 1, 2)), atol=1e-5)
+    standard = (x - statistics["mean"]) / np.sqrt(statistics["variance"] + 1e-5)
+    expected = np.maximum(standard * variables["params"]["scale"] + variables["params"]["bias"], 0)
+    np.testing.assert_allclose(layers.relu(layers.BatchNorm(3).apply(variables, x)), expected, atol=1e-5)
+
+
+def test_halving_rounds_down():
+    x = normal(2, 7, 6, 3)
+    np.testing.assert_array_equal(ops.halve(x), plain_max_pool(x, 2))
 
 
 def test_a_tie_in_pooling_passes_the_gradient_on_once():
-    gradient = jax.grad(lambda x: ops.halve(x).sum())(jnp.ones((1, 2, 2, 1)))
-    np.testing.assert_array_equal(gradient.ravel(), [1, 0, 0, 0])
+    def pooled(x):
+        z = ops.normalise(x, *np.array([[0.0], [1 - 1e-5], [1.0], [0.0]], np.float32))
+        return layers.relu(layers.max_pool(z, 2)).sum()
+
+    np.testing.assert_allclose(jax.grad(pooled)(jnp.ones((1, 2, 2, 1))).ravel(), [1, 0, 0, 0], atol=1e-6)
+
+
+def test_noise_follows_each_image_to_its_row():
+    key, places = jax.random.key(3), np.array([0, 3, 1, 4, 2, -1])
+    with rows.placed(places):
+        found = rows.uniform(key, (6, 2, 3))
+    np.testing.assert_array_equal(found[:5], jax.random.uniform(key, (5, 2, 3))[places[:5]])
 
 
 @pytest.mark.parametrize(
@@ -191,7 +206,7 @@ def test_attention_algorithm_2_with_uneven_shots(variants):
         "prototypes", [maybe("support", maps[:shot]).mean(0) for maps, shot in zip(support, shots, strict=True)]
     )
     pooled = [maybe("query", [query, *centres]).mean((1, 2)) for query in queries]
-    expected = [((rows[0] - rows[1:]) ** 2).mean(-1) for rows in pooled]
+    expected = [((each[0] - each[1:]) ** 2).mean(-1) for each in pooled]
     last, mask = (
         Activation(np.concatenate([support.reshape(6, 2, 2, 4), queries])),
         np.arange(2) < np.array(shots)[:, None],

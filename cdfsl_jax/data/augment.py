@@ -1,6 +1,7 @@
 """Augmentation on the device. Crop, resize, flip and blur together are one matrix product along each axis."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +42,9 @@ def augment(key: Array, pixels: Pixels, size: int, settings: Augmentation, dtype
     *angles, outline = jax.random.uniform(jax.random.fold_in(key, 1), (3, len(pixels)))
     images = _crop(pixels, size, settings, geometry, dtype)
     if settings.tilt:
+        widest = math.pi / 2 * settings.tilt
         for axis, draw in enumerate(angles, 1):
-            images = _shear(images, axis, jnp.tan(jnp.pi / 2 * settings.tilt * (2 * draw - 1)))
+            images = _shear(images, axis, jnp.tan(widest * (2 * draw - 1)), math.tan(widest))
     if settings.outline:
         images = jnp.where((outline < settings.outline)[:, None, None, None], _outline(images), images)
     return _recolour(images, settings, colour)
@@ -74,6 +76,7 @@ def _crop(
     rows = resampling(top * (1 - height), height, softness, pixels.shape[1], size)
     columns = resampling(left * (1 - width), width, softness, pixels.shape[2], size)
     columns = jnp.where((flip < settings.flip)[:, None, None], columns[:, ::-1], columns)
+    # With the channels before the columns, nothing is transposed between the products.
     planes = jnp.einsum("byh,bhcw->bycw", rows.astype(dtype), pixels.swapaxes(2, 3).astype(dtype))
     planes = jnp.einsum("bycw,bxw->bycx", planes, columns.astype(dtype))
     return planes.swapaxes(2, 3).astype(jnp.float32) / 255
@@ -87,19 +90,24 @@ def resampling(
     centres = (start * stored)[:, None] + (jnp.arange(size) + 0.5) * stride[:, None]
     radius = jnp.maximum(stride, 1) * softness
     weights = jnp.maximum(1 - jnp.abs(jnp.arange(stored) + 0.5 - centres[..., None]) / radius[:, None, None], 0)
-    return weights / jax.lax.optimization_barrier(weights.sum(-1, keepdims=True))
+    totals = jax.lax.optimization_barrier(weights.sum(-1, keepdims=True))  # or XLA stores the weights in float32 too
+    return weights / totals
 
 
-def _shear(images: Images, axis: int, slopes: Float[Array, "batch"]) -> Images:
-    """Slides each line along `axis` in proportion to its distance from the middle, repeating the edge."""
+def _shear(images: Images, axis: int, slopes: Float[Array, "batch"], steepest: float) -> Images:
+    """Slides each line along `axis` in proportion to its distance from the middle, repeating the edge.
+
+    A line moves by each power of two in its shift, or stays. Gathering pixels instead is slow on a TPU.
+    """
     images, size = images.swapaxes(1, axis), images.shape[axis]
-    places = jnp.clip(
-        jnp.arange(size)[:, None] + slopes[:, None, None] * (jnp.arange(size) - (size - 1) / 2), 0, size - 1
-    )
-    below, above = (
-        jnp.take_along_axis(images, near(places).astype(int)[..., None], 1) for near in (jnp.floor, jnp.ceil)
-    )
-    return (below + (places % 1)[..., None] * (above - below)).swapaxes(1, axis)
+    reach = min(math.ceil(steepest * (size - 1) / 2), size - 1)
+    shifts = reach + jnp.clip(slopes[:, None] * (jnp.arange(size) - (size - 1) / 2), -reach, reach)[:, None, :, None]
+    whole, bits = shifts.astype(int), (2 * reach).bit_length()
+    lines = jnp.pad(images, ((0, 0), (reach, 2**bits - reach), (0, 0), (0, 0)), "edge")
+    for stride in (2**bit for bit in reversed(range(bits))):
+        lines = jnp.where(whole & stride, lines[:, stride:], lines[:, :-stride])
+    below, above = lines[:, :-1], lines[:, 1:]
+    return (below + (shifts - whole) * (above - below)).swapaxes(1, axis)
 
 
 def _outline(images: Images) -> Images:

@@ -17,10 +17,10 @@ def moments(x: Maps, unbiased: bool = False) -> tuple[Statistic, Statistic]:
     return x.mean((1, 2), keepdims=True), jnp.sqrt(x.var((1, 2), keepdims=True, ddof=ddof) + 1e-5)
 
 
-def adain(content: Maps, style: Maps) -> Maps:
-    """Equation 4: the content with the style's moments."""
+def adain(content: Maps, style: Maps, partners: Int[Array, "batch"] | slice = slice(None)) -> Maps:
+    """Equation 4: the content with the moments of `style[partners]`. Only the moments are gathered."""
     (mu, sigma), (style_mu, style_sigma) = moments(content, unbiased=True), moments(style, unbiased=True)
-    return (style_sigma * (content - mu) / sigma + style_mu).astype(content.dtype)
+    return (style_sigma[partners] * (content - mu) / sigma + style_mu[partners]).astype(content.dtype)
 
 
 def mix_styles(x: Maps, partners: Int[Array, "batch"], shares: Float[Array, "batch"]) -> Maps:

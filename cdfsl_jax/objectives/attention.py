@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from cdfsl_jax.errors import require
-from cdfsl_jax.models import attention
+from cdfsl_jax.models import attention, backbones
 from cdfsl_jax.models.ops import Maps
 from cdfsl_jax.objectives.base import Setup, Step, Tree
 from cdfsl_jax.objectives.protonet import ProtoNet
@@ -32,7 +32,7 @@ class Attention(ProtoNet):
         return attention.init(key, setup.model, self.blocks, self.variants)
 
     def hooked_blocks(self) -> tuple[int, ...]:
-        return self.blocks
+        return tuple(block for block in self.blocks if block != backbones.BLOCKS[-1])  # that one is in `distances`
 
     def after_block(self, step: Step, block: int, maps: Maps) -> Maps:
         attend = functools.partial(attention.after_block, step.heads[self.name], self._mask(), block)
@@ -42,7 +42,13 @@ class Attention(ProtoNet):
 
     def distances(self, step: Step, shot: int) -> Float[Array, "episodes queries way"]:
         measure = functools.partial(attention.distances, step.heads[self.name], step.model, self._mask())
-        return jax.vmap(measure)(jax.tree.map(self._support_first, step.outputs[self.views()[0]]))
+        view = self.views()[0]
+        maps = step.outputs[view].maps
+        if "query" in self.variants:
+            maps = self._support_first(maps)
+        else:  # the queries' maps stay on their devices
+            maps = maps[self._support_first(jnp.arange(len(maps)))[:, : self._mask().size]]
+        return jax.vmap(measure)(backbones.Activation(maps, self._support_first(step.features[view])))
 
     def _mask(self) -> attention.Mask:
         return jnp.ones((self.way, *self.shots), bool)

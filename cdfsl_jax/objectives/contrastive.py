@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from cdfsl_jax import parallel
 from cdfsl_jax.clustering import pseudo_labels
 from cdfsl_jax.data.sampling import Groups
 from cdfsl_jax.data.sources import POOL, SOURCE
@@ -21,22 +22,32 @@ Memory = Float[Array, "slots dim"]
 
 
 def group_logits(
-    features: Float[Array, "batch dim"], memory: Memory, groups: Int[Array, "slots"], temperature: float
+    features: Float[Array, "batch dim"], sums: Memory, sizes: Int[Array, "slots"], temperature: float
 ) -> Float[Array, "batch slots"]:
-    """<f, group centroid> / temperature. There is a column for every slot, so the number of clusters is not a shape."""
-    sizes = jnp.bincount(groups, length=len(memory))
-    centroids = jax.ops.segment_sum(memory, groups, len(memory)) / jnp.maximum(sizes, 1)[:, None]
-    return jnp.where(sizes > 0, features @ centroids.T / temperature, -jnp.inf)
+    """<f, group centroid> / temperature."""
+    return jnp.where(sizes > 0, features @ sums.T / (temperature * jnp.maximum(sizes, 1)), -jnp.inf)
 
 
-def remember(
-    memory: Memory, slots: Int[Array, "batch"], features: Float[Array, "batch dim"], momentum: float
-) -> Memory:
-    """v <- unit(m v + (1 - m) f). Features of one slot are averaged, so their order does not matter."""
+def remember(buffer: Tree, slots: Int[Array, "batch"], features: Float[Array, "batch dim"], momentum: float) -> Tree:
+    """v <- unit(m v + (1 - m) f), and the sums follow. Features of one slot are averaged, so their order is free."""
+    slots, features = parallel.share_rows((slots, features))  # or the devices would add up whole memories
     same = (slots[:, None] == slots).astype(features.dtype)
-    return memory.at[slots].set(
-        unit(momentum * memory[slots] + (1 - momentum) * same @ features / same.sum(1)[:, None])
-    )
+    old, repeats = buffer["memory"][slots], same.sum(1, keepdims=True)
+    new = unit(momentum * old + (1 - momentum) * same @ features / repeats)
+    sums = buffer["sums"].at[_groups(buffer)[slots]].add((new - old) / repeats)
+    return {**buffer, "memory": buffer["memory"].at[slots].set(new), "sums": sums}
+
+
+def _groups(buffer: Tree) -> Int[Array, "slots"]:
+    classes = len(buffer["memory"]) - len(buffer["clusters"])
+    return jnp.concatenate([jnp.arange(classes), classes + buffer["clusters"]])
+
+
+def _with_sums(buffer: Tree) -> Tree:
+    """Adds each group's sum and size. There is a row for every slot, so the number of clusters is not a shape."""
+    groups, slots = _groups(buffer), len(buffer["memory"])
+    sums, sizes = jax.ops.segment_sum(buffer["memory"], groups, slots), jnp.bincount(groups, length=slots)
+    return {**buffer, "sums": sums, "sizes": sizes}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,21 +84,24 @@ class Contrastive(Objective):
 
     def init_buffer(self, setup: Setup) -> Tree:
         slots = setup.classes * self.use_source + setup.pool_size
-        return {
+        buffer = {
             "memory": jnp.zeros((slots, backbones.shapes(setup.model)[1])),
             "clusters": jnp.arange(setup.pool_size),
             "threshold": jnp.float32(pseudo_labels.NO_THRESHOLD),
         }
+        return _with_sums(buffer)
 
     def loss(self, step: Step) -> Outcome:
         buffer, views = step.buffers[self.name], self.views()
-        classes = len(buffer["memory"]) - len(buffer["clusters"])
-        groups = jnp.concatenate([jnp.arange(classes), classes + buffer["clusters"]])
+        if "sums" not in buffer:  # a checkpoint of version 0.1 holds none
+            buffer = _with_sums(buffer)
         *source, pool = (step.batches[view] for view in views)
+        classes = len(buffer["memory"]) - len(buffer["clusters"])
         slots = jnp.concatenate([*(batch.labels for batch in source), classes + pool.rows])
-        features = unit(jnp.concatenate([step.features[view] for view in views]))
-        outcome = classification(group_logits(features, buffer["memory"], groups, self.temperature), groups[slots])
-        return outcome._replace(buffer={**buffer, "memory": remember(buffer["memory"], slots, features, self.momentum)})
+        features = parallel.split_rows(unit(jnp.concatenate([step.features[view] for view in views])))
+        logits = group_logits(features, buffer["sums"], buffer["sizes"], self.temperature)
+        outcome = classification(logits, _groups(buffer)[slots])
+        return outcome._replace(buffer=remember(buffer, slots, features, self.momentum))
 
     def round_length(self) -> int:
         return self.round_steps
@@ -101,7 +115,7 @@ class Contrastive(Objective):
             settings = pseudo_labels.Dbscan(self.eps, self.eps_margin, self.min_samples, self.k1, self.k2)
             clusters, threshold = pseudo_labels.dbscan(pool, settings, threshold)
         refreshed = {"memory": memory, "clusters": clusters.astype(np.int32), "threshold": np.float32(threshold)}
-        return refreshed, {"images": len(clusters), **pseudo_labels.census(clusters)}
+        return parallel.to_host(_with_sums(refreshed)), {"images": len(clusters), **pseudo_labels.census(clusters)}
 
     def describe_round(self, figures: Mapping[str, float]) -> str:
         counts = super().describe_round(figures)

@@ -7,7 +7,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
+from cdfsl_jax import parallel
 from cdfsl_jax.data.augment import Images
 from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.data.sources import POOL, SOURCE
@@ -61,7 +63,8 @@ class Decoder(Objective):
         content, styles = (step.batches[view].images for view in self.views())
         original, style_levels = encode(content)[-1], encode(styles)
         target = style.adain(original, style_levels[-1])
-        stylized, *copies = jnp.split(decode(jnp.concatenate([target, original, style_levels[-1]])), 3)
+        layout = parallel.Interleaving((self.batch,) * 3)
+        stylized, *copies = layout.split(decode(layout.join([target, original, style_levels[-1]])))
         levels = encode(stylized)
         terms = {
             "content": jnp.mean((levels[-1].astype(jnp.float32) - target) ** 2),
@@ -91,20 +94,39 @@ class Stylize(Objective):
     def views(self) -> tuple[View, ...]:
         return (View(Shuffled(POOL, self.styles), encode=False),)
 
-    def restyle(self, model: ModelSpec, heads: Tree, buffers: Tree, content: Images, styles: Images) -> Images:
-        stylizer = networks(model, heads[Decoder.name], buffers[Decoder.name])
-        return jax.lax.stop_gradient(stylizers.stylize(*stylizer, content, styles, self.coefficient))
+    def restyle(
+        self,
+        model: ModelSpec,
+        heads: Tree,
+        buffers: Tree,
+        content: Images,
+        styles: Images,
+        partners: Int[Array, "batch"] | slice = slice(None),
+    ) -> Images:
+        """Each content image in the style of its row of `styles[partners]`."""
+        encode, decode = networks(model, heads[Decoder.name], buffers[Decoder.name])
+        original = encode(content)[-1]
+        target = style.adain(original, encode(styles)[-1], partners)
+        decoded = decode(self.coefficient * target + (1 - self.coefficient) * original)
+        return jax.lax.stop_gradient(jnp.clip(jax.image.resize(decoded, content.shape, "linear"), 0, 1))
 
     def edit(self, step: Step) -> Mapping[View, Batch]:
-        styles, edited = step.batches[self.views()[0]].images, {}
+        edited = {}
         for number, (view, batch) in enumerate(step.batches.items()):
-            count = round(self.share * len(batch.images))
-            if view.sampler.split == SOURCE and view.encode and count:
-                chosen = jax.random.permutation(jax.random.fold_in(step.key, number), len(batch.images))[:count]
-                partners = styles[jnp.arange(count) % len(styles)]
-                restyled = self.restyle(step.model, step.heads, step.buffers, batch.images[chosen], partners)
-                edited[view] = batch._replace(images=batch.images.at[chosen].set(restyled))
+            if view.sampler.split == SOURCE and view.encode and round(self.share * len(batch.images)):
+                order = jax.random.permutation(jax.random.fold_in(step.key, number), len(batch.images))
+                edited[view] = batch._replace(images=self._restyle_first(step, batch.images, order))
         return edited
+
+    def _restyle_first(self, step: Step, images: Images, order: Int[Array, "batch"]) -> Images:
+        """Image `order[i]` takes style i, for the first share of the order."""
+        restyle = partial(self.restyle, step.model, step.heads, step.buffers)
+        styles, count = step.batches[self.views()[0]].images, round(self.share * len(images))
+        if parallel.device_count() == 1:
+            chosen = order[:count]
+            return images.at[chosen].set(restyle(images[chosen], styles[:count], jnp.arange(count) % len(styles)))
+        ranks = jnp.argsort(order)  # any of a device's images may be chosen, so it restyles all of them
+        return jnp.where((ranks < count)[:, None, None, None], restyle(images, styles, ranks % len(styles)), images)
 
     def loss(self, step: Step) -> Outcome:
         return Outcome(jnp.zeros(()), {})

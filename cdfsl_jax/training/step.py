@@ -116,7 +116,7 @@ def _total_loss(stage: Stage, step: Step, weights: Tree) -> tuple[Scalar, tuple[
     step = step._replace(encoder=encoder, heads={**step.heads, **weights["heads"]})
     for views in _passes(stage):
         outputs, encoder = _encode(stage, step, views)
-        features = {view: backbones.pool(step.model, output) for view, output in outputs.items()}
+        features = {view: parallel.split_rows(backbones.pool(step.model, last)) for view, last in outputs.items()}
         step = step._replace(outputs={**step.outputs, **outputs}, features={**step.features, **features})
     total, buffers = jnp.zeros(()), dict(step.buffers)
     metrics: dict[str, Scalar] = {}

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from cdfsl_jax import parallel
+from cdfsl_jax.config import loading
 from cdfsl_jax.errors import UserError, require, require_positive
 from tools.compiling import counts, h100, programs
 
@@ -35,25 +36,30 @@ class Request:
         return int(_ALLOCATED_SHARE * self.gigabytes * 1e9)
 
 
-def compile_all(request: Request) -> Iterator[dict[str, Any]]:
+def compile_all(*requests: Request) -> Iterator[dict[str, Any]]:
     """The counts of each program, as they come."""
     os.environ["JAX_PLATFORMS"] = "cpu"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        name = "the config"
         try:
-            for name in child.submit(_open, request).result():
-                yield child.submit(_compile, request, name).result()
+            for request in requests:
+                name = request.job.config
+                for program in child.submit(_open, request).result():
+                    name = f"{program} of {request.job.config}"
+                    yield child.submit(_compile, request, program).result()
         except BrokenProcessPool:
-            raise UserError(f"The compiler of jax {jax.__version__} aborted on {name!r}. Its reason is above.") from None
+            raise UserError(f"The compiler of jax {jax.__version__} aborted on {name}. Its reason is above.") from None
         except jax.errors.JaxRuntimeError as error:
-            raise UserError(f"The compiler of jax {jax.__version__} failed on {name!r}: {error}") from None
+            raise UserError(f"The compiler of jax {jax.__version__} failed on {name}: {error}") from None
 
 
 _held, _programs = contextlib.ExitStack(), {}  # in the child
 
 
 def _open(request: Request) -> list[str]:
+    loading.load(request.job.config, request.job.overrides)  # a fault in the config is reported first
     devices = h100.devices(request.devices, int(request.gigabytes * 1e9))
+    _held.close()
+    _programs.clear()
     _held.enter_context(parallel.standing_in(devices, request.usable_bytes))
     _programs.update(programs.of(request.job))
     chosen = fnmatch.filter(_programs, request.only)
@@ -63,7 +69,7 @@ def _open(request: Request) -> list[str]:
 
 def _compile(request: Request, name: str) -> dict[str, Any]:
     compiled = _programs[name]().lower().compile()
-    found = {"program": name, "devices": request.devices, **counts.summary(compiled)}
+    found = {"config": request.job.config, "program": name, "devices": request.devices, **counts.summary(compiled)}
     found["fits"] = found["memory_bytes"] <= request.usable_bytes
     if request.largest:
         kernels = sorted(counts.kernels(compiled.as_text()), key=lambda pair: -pair[1])[: request.largest]

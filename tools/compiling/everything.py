@@ -1,0 +1,59 @@
+"""Compiles every objective, backbone family and classifier for 1 and 8 H100s, and fails if the compiler does."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+import jax
+
+from cdfsl_jax.config import loading
+from cdfsl_jax.errors import UserError
+from cdfsl_jax.evaluation import classifiers
+from cdfsl_jax.models import backbones
+from tools.compiling import child
+from tools.compiling.programs import Job
+
+# The compiler's faults depend on shapes, so the papers' two networks keep their full size.
+_FULL_SIZE = {"resnet18": "ssl:domainnet", "resnet12": "backbone:miniimagenet"}
+_LIKE_ANOTHER = ("resnet10", "dinov2_base", "dinov2_large")
+
+
+def _objectives() -> Iterator[tuple[Job, str]]:
+    """Each stage of the shipped configs that brings a new set of objectives."""
+    seen = set()
+    for config in loading.shipped():
+        for name, stage in loading.load(f"{config}:demo")["stages"].items():
+            if (objectives := frozenset(stage["objectives"])) not in seen:
+                seen.add(objectives)
+                yield Job(f"{config}:demo", pool=2000), f"train {name}"
+
+
+def _backbones() -> Iterator[tuple[Job, str]]:
+    for name in backbones.ARCHITECTURES:
+        small = Job("backbone:demo", {"model.backbone": name, "model.width": 1, "model.image_size": 56})
+        job = Job(_FULL_SIZE[name]) if name in _FULL_SIZE else small
+        if name not in _LIKE_ANOTHER:
+            yield from ((job, "train pretrain"), (job, "embed *"))
+
+
+def _classifiers() -> Iterator[tuple[Job, str]]:
+    names = [name for name in classifiers.NAMES if not name.startswith(classifiers.ADAPTED)]
+    yield Job("attention:demo", {"eval.classifiers": [*names, "adapted-logistic"], "eval.shots": "5"}), "e*"
+
+
+def main() -> int:
+    cases = [*_backbones(), *_objectives(), *_classifiers()]
+    requests = [child.Request(job, devices, only=only) for job, only in cases for devices in (1, 8)]
+    began = time.monotonic()
+    try:
+        for found in child.compile_all(*requests):
+            print(f"jax {jax.__version__}, {time.monotonic() - began:.0f} s: {json.dumps(found)}", flush=True)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
