@@ -49,6 +49,20 @@ def test_a_shear_is_scipys(slope, steepest):
     np.testing.assert_allclose(augment._shear(images, 1, np.array([slope]), steepest)[0, ..., 0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [8, 12, 20])
+def test_the_plain_image_is_a_linear_resize(size):
+    expected = jax.image.resize(PIXELS / np.float32(255), (64, size, size, 3), "linear")
+    np.testing.assert_allclose(augment.plain(PIXELS, size), expected, atol=1e-5)
+
+
+def test_hue_turns_red_towards_the_other_primaries_and_leaves_grey_alone():
+    colours = np.broadcast_to(np.array([[160, 100, 100]] * 6 + [[90, 90, 90]] * 6, np.uint8), (64, 12, 12, 3))
+    turned = augmented(colours, hue=0.5)[:, 0]
+    assert set(turned[:, 0].argmax(-1)) == {0, 1, 2}
+    np.testing.assert_allclose(turned[:, 0].std(-1), np.std([160, 100, 100]) / 255, atol=1e-5)
+    np.testing.assert_allclose(turned[:, -1], 90 / 255, atol=1e-5)
+
+
 def test_an_outline_is_dark_on_the_edge_alone():
     halves = np.zeros((1, 12, 12, 3), np.uint8)
     halves[:, :, 6:, 0] = 90

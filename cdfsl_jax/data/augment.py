@@ -51,9 +51,13 @@ def augment(key: Array, pixels: Pixels, size: int, settings: Augmentation, dtype
 
 
 def plain(pixels: Pixels, size: int) -> Images:
-    """The whole image at the encoder's size."""
+    """The whole image at the encoder's size. The GPU compiler of jax 0.10.2 fails on `jax.image.resize` here."""
     images = pixels.astype(jnp.float32) / 255
-    return jax.image.resize(images, (len(pixels), size, size, 3), "linear")
+    if pixels.shape[1:3] == (size, size):
+        return images
+    rows, columns = (resampling(jnp.zeros(1), jnp.ones(1), jnp.ones(1), side, size)[0] for side in pixels.shape[1:3])
+    planes = jnp.einsum("yh,bhcw->bycw", rows, images.swapaxes(2, 3), precision="highest")
+    return jnp.einsum("bycw,xw->bycx", planes, columns, precision="highest").swapaxes(2, 3)
 
 
 def rotate(images: Images, turns: int | Int[Array, "batch"]) -> Images:
