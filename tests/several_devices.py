@@ -60,7 +60,9 @@ def report(config, overrides, resident):
         "losses": [loss, alone],
         "difference": float(np.linalg.norm(change - change_alone) / np.linalg.norm(change_alone)),
         "crossing": [[shape, found.origin] for found in counts.collectives(text) for _, shape in found.arrays],
-        "weights": [leaf.shape for leaf in jax.tree.leaves(step.trainable(schedule.stages[-1], opening_state(schedule)))],
+        "weights": [
+            leaf.shape for leaf in jax.tree.leaves(step.trainable(schedule.stages[-1], opening_state(schedule)))
+        ],
     }
 
 

@@ -81,7 +81,9 @@ def test_batch_norm_with_a_shortcut_pooling_and_relu_is_the_formula(in_layout, s
     ours = in_layout(partial(block, batch_norm, layers.max_pool, layers.relu))
     formula = partial(block, plain_batch_norm, plain_max_pool, nn.leaky_relu)
     scales_of_both_signs = np.linspace(-1, 1, 4, dtype=np.float32)
-    assert_same_value_and_gradients(ours, formula, 3 * normal(6, side, side + 1, 4) + 2, scales_of_both_signs, normal(4))
+    assert_same_value_and_gradients(
+        ours, formula, 3 * normal(6, side, side + 1, 4) + 2, scales_of_both_signs, normal(4)
+    )
 
 
 def test_batch_norm_tracks_the_batch_and_otherwise_uses_what_it_stored():

@@ -25,7 +25,9 @@ def _parse(arguments: Sequence[str] | None) -> tuple[child.Request, bool]:
     parser.add_argument("--classes", type=int, default=Job.classes, help="in the source. Default: %(default)s")
     parser.add_argument("--pool", type=int, default=Job.pool, help="unlabelled images. Default: %(default)s")
     parser.add_argument("--test-images", type=int, default=Job.test_images, help="default: %(default)s")
-    parser.add_argument("--resident", type=int, default=0, help="images of each split held on the devices. Default: none")
+    parser.add_argument(
+        "--resident", type=int, default=0, help="images of each split held on the devices. Default: none"
+    )
     parser.add_argument("--only", default="*", metavar="PATTERN", help="of the programs' names, such as 'train*'")
     parser.add_argument("--largest", type=int, default=0, metavar="N", help="list the N kernels that move most bytes")
     parser.add_argument("--json", action="store_true", help="print a list of objects")

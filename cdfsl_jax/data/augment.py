@@ -133,6 +133,6 @@ def _recolour(images: Images, settings: Augmentation, draws: Float[Array, "6 bat
         chroma = axial + (chroma - axial) * jnp.cos(angle) + across * jnp.sin(angle)
     primaries = luma + jnp.where(grey < settings.grey, 0, saturation) * chroma
     level = jnp.sum(images.mean((1, 2), keepdims=True) * luma.T, -1, keepdims=True)
-    images = sum(images[..., channel, None] * primaries[:, :, None, channel] for channel in range(3))
-    images = jnp.clip(brightness * (level + contrast * (images - level)), 0, 1)
+    red, green, blue = (images[..., channel, None] * primaries[:, :, None, channel] for channel in range(3))
+    images = jnp.clip(brightness * (level + contrast * (red + green + blue - level)), 0, 1)
     return jnp.where(invert < settings.invert, 1 - images, images)

@@ -24,8 +24,10 @@ _MOMENTUM = 0.9
 
 
 def run_convolutional(block: MapsToMaps, maps: Maps) -> Maps:
-    """`block(maps)`, in the layout that the device convolves fastest. The block keeps to these layers and to
-    elementwise functions, for on a lone CPU its maps have a further axis before the channels."""
+    """`block(maps)`, in the layout that the device convolves fastest.
+
+    The block must keep to these layers and elementwise functions: a lone CPU's maps have an axis before the channels.
+    """
     return convolution.unstacked(block(convolution.stacked(maps)))
 
 
@@ -42,7 +44,10 @@ class Conv(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Uses the batch's statistics when `batch_stats` is mutable, and the stored ones otherwise."""
+    """Uses the batch's statistics when `batch_stats` is mutable, and the stored ones otherwise.
+
+    Its output takes `+` and `max_pool`, and `relu` turns it into maps.
+    """
 
     width: int
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ BATCH_NORM_EPSILON = 1e-5
 class Term(NamedTuple):
     x: MapsOrStacks
     gain: Channels
-    falling: Array  # where the gain is negative, which is known before the statistics are
+    falling: Any = None  # where the gain is negative, which is known before the statistics are
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +76,7 @@ def moments(x: MapsOrStacks, weights: RowWeights) -> tuple[Channels, Channels]:
     """Each channel's mean and variance in float32, in one pass."""
     by_cells = x.ndim == 4 and x.shape[1] % 2 == x.shape[2] % 2 == 0  # so that a pooling can share the pass
     parts = [part.astype(jnp.float32) for part in (_taps(x, 2) if by_cells else [x])]
-    powers = sum(parts), sum(map(jnp.square, parts))
+    powers = (functools.reduce(jnp.add, values) for values in (parts, map(jnp.square, parts)))
     mean, mean_square = (_channel_sum(weights * power) * (x.shape[-1] / x.size) for power in powers)
     return mean, jnp.maximum(mean_square - mean**2, 0)
 
@@ -99,8 +99,8 @@ class _Kept(NamedTuple):
     """What the gradient reads. A barrier keeps XLA from working it out again from the larger maps."""
 
     xs: list[MapsOrStacks]  # of each term, after any pooling
-    winners: Winners | None = None
-    positive: Array | None = None  # of a sum. One term's sign is cheaper to find again
+    winners: Any = None
+    positive: Any = None  # of a sum. One term's sign is cheaper to find again
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -152,8 +152,8 @@ def _rectify_backward(leak: float, window: int | None, saved: tuple, dy: MapsOrS
         d_offset, *d_gains = map(_channel_sum, (precise, *(precise * x for x in kept.xs)))
     if window:
         dz = _unpool(dz, kept.winners, window, z.terms[0].x.shape)
-    terms = (Term((dz * term.gain).astype(dz.dtype), d, None) for term, d in zip(z.terms, d_gains, strict=True))
-    return (Normalised(tuple(terms), d_offset, (dz,) * len(z.shortcuts)),)
+    d_xs = [(dz * term.gain).astype(dz.dtype) for term in z.terms]
+    return (Normalised(tuple(map(Term, d_xs, d_gains)), d_offset, (dz,) * len(z.shortcuts)),)
 
 
 rectify.defvjp(_rectify_forward, _rectify_backward)

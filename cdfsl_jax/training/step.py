@@ -154,5 +154,5 @@ def _encode(stage: Stage, step: Step, views: list[View]) -> tuple[dict[View, bac
     with rows.placed(layout.places()):
         last, encoder = backbones.run_training(step.model, step.encoder, images, key, step.progress, hook, frozen)
     arrays, structure = jax.tree.flatten(last)
-    outputs = map(structure.unflatten, zip(*map(layout.split, arrays), strict=True))
+    outputs = (jax.tree.unflatten(structure, own) for own in zip(*map(layout.split, arrays), strict=True))
     return dict(zip(views, outputs, strict=True)), encoder

@@ -20,6 +20,8 @@ from cdfsl_jax.training import loop, step
 
 Program = Callable[[], jax.stages.Traced]
 
+_FOLDERS = {"folders": ("source", "unlabelled"), "miniimagenet": ("root",)}  # that each preset asks for
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -36,10 +38,9 @@ class Job:
 def of(job: Job) -> dict[str, Program]:
     """By name: each stage's step, each kind of embedding, and each classifier's episodes."""
     settings = loading.load(job.config, job.overrides)
-    for key in ("root", "source", "unlabelled"):  # no folder is opened
-        wanted = settings["data"]["preset"] in ({"miniimagenet"} if key == "root" else {"folders"})
-        if wanted and f"data.{key}" not in job.overrides:
-            settings["data"][key] = settings["data"][key] or key
+    for name in _FOLDERS.get(settings["data"]["preset"], ()):
+        if f"data.{name}" not in job.overrides:
+            settings["data"][name] = "never opened"
     pretrained = runs.load(settings["model"]["pretrained"]).model if settings["model"]["pretrained"] else None
     made, key = plan.make(settings, pretrained), jax.random.key(0)
     state = step.State(jax.eval_shape(partial(backbones.init, made.schedule.model), key), {}, {}, None)
@@ -60,7 +61,8 @@ def _training_step(schedule: Any, stage: Any, state: step.State, resident: int) 
 
     split = jax.ShapeDtypeStruct((resident, 3 * schedule.model.stored_size**2), np.uint8)
     inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0), tuple(drawn(each.size) for each in stage.samplers))
-    return loop.compiled_step(schedule, stage).trace(state, dict.fromkeys(stage.splits, split) if resident else {}, inputs)
+    splits = dict.fromkeys(stage.splits, split) if resident else {}
+    return loop.compiled_step(schedule, stage).trace(state, splits, inputs)
 
 
 def _evaluation(made: plan.Plan, state: step.State, images: int) -> Iterator[tuple[str, Program]]:
@@ -84,7 +86,8 @@ def _evaluation(made: plan.Plan, state: step.State, images: int) -> Iterator[tup
 
     for name in protocol.classifiers:
         readout = _on_every_device(encoder.readout(name))
-        yield f"embed {type(readout).__name__}", partial(embedding._read_out.trace, readout, pixels)
+        kind = f"{type(readout).__name__} {getattr(readout, 'block', '')}".strip()
+        yield f"embed {kind}", partial(embedding._read_out.trace, readout, pixels)
         for task in protocol.tasks(seed=0):
             yield f"episodes {name} {task.shot}-shot", partial(solve, name, task)
 
