@@ -188,6 +188,8 @@ def _largest(x: MapsOrStacks, window: int) -> tuple[MapsOrStacks, Winners]:
     winners = jnp.full(largest.shape, len(taps) - 1, jnp.int8)
     for place in reversed(range(len(taps) - 1)):
         winners = jnp.where(taps[place] == largest, place, winners)
+    if x.ndim > 4 and window == 3:  # a CPU ignores barriers, and would find the winners anew for each use but for this
+        winners = lax.cond(winners.ravel()[0] >= 0, lambda: winners, lambda: jnp.zeros_like(winners))
     return largest, winners
 
 
