@@ -66,8 +66,6 @@ def _channel_sum(x: MapsOrStacks) -> Channels:
 
 def _channel_sums(a: MapsOrStacks, b: MapsOrStacks) -> tuple[Channels, Channels]:
     """As one operation, an accelerator's compiler does not store what the two have in common."""
-    if a.ndim > 4:
-        return _channel_sum(a), _channel_sum(b)
     return lax.reduce((a, b), (np.float32(0), np.float32(0)), lambda x, y: (x[0] + y[0], x[1] + y[1]), (0, 1, 2))
 
 
@@ -144,7 +142,7 @@ def _rectify_backward(leak: float, window: int | None, saved: tuple, dy: MapsOrS
     dz = jnp.where(negative, leak * dy if leak else 0, dy)
     if z.is_sum or window:
         dz = lax.optimization_barrier(dz)
-    if len(z.terms) == 1:
+    if len(z.terms) == 1 and dy.ndim == 4:  # gating afresh lets an accelerator sum in the pass that makes dz
         precise = jnp.where(positive, dy.astype(jnp.float32), leak * dy.astype(jnp.float32) if leak else 0)
         d_offset, *d_gains = _channel_sums(precise, precise * kept.xs[0])
     else:
