@@ -51,12 +51,17 @@ def augment(key: Array, pixels: Pixels, size: int, settings: Augmentation, dtype
 
 
 def plain(pixels: Pixels, size: int) -> Images:
-    """The whole image at the encoder's size. The GPU compiler of jax 0.10.2 fails on `jax.image.resize` here."""
-    images = pixels.astype(jnp.float32) / 255
-    if pixels.shape[1:3] == (size, size):
-        return images
-    rows, columns = (resampling(jnp.zeros(1), jnp.ones(1), jnp.ones(1), side, size)[0] for side in pixels.shape[1:3])
-    planes = jnp.einsum("yh,bhcw->bycw", rows, images.swapaxes(2, 3), precision="highest")
+    """The whole image at the encoder's size."""
+    return resize(pixels.astype(jnp.float32) / 255, size)
+
+
+def resize(maps: Float[Array, "batch height width channels"], size: int) -> Float[Array, "batch size size channels"]:
+    """The linear `jax.image.resize`, on which the GPU compiler of jax 0.10.2 fails for many shapes."""
+    if maps.shape[1:3] == (size, size):
+        return maps
+    whole = jnp.zeros(1), jnp.ones(1), jnp.ones(1)
+    rows, columns = (resampling(*whole, side, size)[0].astype(maps.dtype) for side in maps.shape[1:3])
+    planes = jnp.einsum("yh,bhcw->bycw", rows, maps.swapaxes(2, 3), precision="highest")
     return jnp.einsum("bycw,xw->bycx", planes, columns, precision="highest").swapaxes(2, 3)
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Int
 
 from cdfsl_jax import parallel
-from cdfsl_jax.data.augment import Images
+from cdfsl_jax.data.augment import Images, resize
 from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.data.sources import POOL, SOURCE
 from cdfsl_jax.errors import require, require_fraction, require_positive
@@ -108,7 +108,7 @@ class Stylize(Objective):
         original = encode(content)[-1]
         target = style.adain(original, encode(styles)[-1], partners)
         decoded = decode(self.coefficient * target + (1 - self.coefficient) * original)
-        return jax.lax.stop_gradient(jnp.clip(jax.image.resize(decoded, content.shape, "linear"), 0, 1))
+        return jax.lax.stop_gradient(jnp.clip(resize(decoded, content.shape[1]), 0, 1))
 
     def edit(self, step: Step) -> Mapping[View, Batch]:
         edited = {}
