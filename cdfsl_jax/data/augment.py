@@ -56,13 +56,15 @@ def plain(pixels: Pixels, size: int) -> Images:
 
 
 def resize(maps: Float[Array, "batch height width channels"], size: int) -> Float[Array, "batch size size channels"]:
-    """The linear `jax.image.resize`, on which the GPU compiler of jax 0.10.2 fails for many shapes."""
-    if maps.shape[1:3] == (size, size):
-        return maps
-    whole = jnp.zeros(1), jnp.ones(1), jnp.ones(1)
-    rows, columns = (resampling(*whole, side, size)[0].astype(maps.dtype) for side in maps.shape[1:3])
-    planes = jnp.einsum("yh,bhcw->bycw", rows, maps.swapaxes(2, 3), precision="highest")
-    return jnp.einsum("bycw,xw->bycx", planes, columns, precision="highest").swapaxes(2, 3)
+    """The linear `jax.image.resize`. The GPU compiler of jax 0.10.2 fails where it fuses a transpose into that."""
+    for axis in (1, 2):
+        if maps.shape[axis] != size:
+            weights = resampling(jnp.zeros(1), jnp.ones(1), jnp.ones(1), maps.shape[axis], size)[0].astype(maps.dtype)
+            lines = maps.swapaxes(axis, 3)
+            flat = jax.lax.optimization_barrier(lines.reshape(len(maps), -1, lines.shape[-1]))
+            resized = jax.lax.optimization_barrier(jnp.matmul(flat, weights.T, precision="highest"))
+            maps = resized.reshape(*lines.shape[:-1], size).swapaxes(axis, 3)
+    return maps
 
 
 def rotate(images: Images, turns: int | Int[Array, "batch"]) -> Images:

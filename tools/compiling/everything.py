@@ -20,7 +20,9 @@ _LIKE_ANOTHER = ("resnet10", "dinov2_base", "dinov2_large")
 
 
 def _objectives() -> Iterator[tuple[Job, str]]:
-    """Each stage of the shipped configs that brings a new set of objectives."""
+    """Each stage of the shipped configs that brings a new set of objectives, and two that resize otherwise."""
+    yield Job("backbone:demo", {"model.precision": "float32"}), "train *"
+    yield Job("stylize:domainnet"), "train decoder"
     seen = set()
     for config in loading.shipped():
         for name, stage in loading.load(f"{config}:demo")["stages"].items():
