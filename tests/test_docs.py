@@ -63,7 +63,9 @@ def test_links_and_named_functions_exist(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    for name in re.findall(r"`((?:models|objectives|clustering|evaluation|classifiers|features)\.\w+\.[\w.]+)`", page.read_text()):
+    for name in re.findall(
+        r"`((?:models|objectives|clustering|evaluation|classifiers|features)\.\w+\.[\w.]+)`", page.read_text()
+    ):
         assert pydoc.locate(f"cdfsl_jax.{name}"), name
 
 

@@ -11,7 +11,7 @@ from cdfsl_jax.classifiers.base import Classifier, Logits, Solver, State, Target
 from cdfsl_jax.classifiers.on_maps import OnMaps, storable
 from cdfsl_jax.errors import require
 from cdfsl_jax.features.readouts import AfterBlock, FrozenEncoder, Readout
-from cdfsl_jax.models import attention
+from cdfsl_jax.models import attention, backbones
 from cdfsl_jax.models.network import Activation
 
 _OBJECTIVE = "attention"
@@ -46,4 +46,5 @@ class _Bound(OnMaps):
     def logits(self, state: State, queries: Activation) -> Logits:
         layers, mask = _placement(self.encoder).arrange(self.encoder.heads[_OBJECTIVE]), state["mask"]
         last = self.finish(state["support"], queries, partial(attention.after_block, layers, mask))
-        return -attention.distances(layers, self.encoder.model, mask, last)
+        model = self.encoder.model
+        return -attention.distances(layers, model, mask, last.maps, backbones.pool(model, last))

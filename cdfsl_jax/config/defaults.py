@@ -71,7 +71,9 @@ def base_config(name: str, presets: str) -> tuple[ConfigDict, Size]:
         "stages": {},
         "eval": _section(EvalSpec()),
     }
-    return ConfigDict(config | {AS_GIVEN.rstrip("."): copy.deepcopy({key: config[key] for key in ("model", "eval")})}), size
+    return ConfigDict(
+        config | {AS_GIVEN.rstrip("."): copy.deepcopy({key: config[key] for key in ("model", "eval")})}
+    ), size
 
 
 def add_stage(

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float
+
+from cdfsl_jax.data.augment import resize
 
 Features = Float[Array, "batch dim"]
 
@@ -60,5 +61,4 @@ class Network:
 
 def grid(x: Activation, side: int) -> Features:
     """The maps averaged over each cell of a `side` x `side` grid."""
-    shape = (len(x.maps), side, side, x.maps.shape[-1])
-    return jax.image.resize(x.maps.astype(jnp.float32), shape, "linear").reshape(len(x.maps), -1)
+    return resize(x.maps.astype(jnp.float32), side).reshape(len(x.maps), -1)

@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Int
 
+from cdfsl_jax import parallel
 from cdfsl_jax.data.augment import Images, plain
 from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.sampling import Shuffled
 from cdfsl_jax.data.sources import POOL, SOURCE
 from cdfsl_jax.errors import require, require_fraction, require_positive
 from cdfsl_jax.models import style, stylizers
+from cdfsl_jax.models.stylizers import Partners
 from cdfsl_jax.objectives.base import Batch, Finished, Objective, Outcome, Picture, Setup, Step, Tree, View
 from cdfsl_jax.pretrained import adain_files
 
@@ -61,7 +64,8 @@ class Decoder(Objective):
         content, styles = (step.batches[view].images for view in self.views())
         original, style_levels = encode(content)[-1], encode(styles)
         target = style.adain(original, style_levels[-1])
-        stylized, *copies = jnp.split(decode(jnp.concatenate([target, original, style_levels[-1]])), 3)
+        layout = parallel.Interleaving((self.batch,) * 3)
+        stylized, *copies = layout.split(decode(layout.join([target, original, style_levels[-1]])))
         levels = encode(stylized)
         terms = {
             "content": jnp.mean((levels[-1].astype(jnp.float32) - target) ** 2),
@@ -114,19 +118,29 @@ class Stylize(Objective):
             partial(stylizers.decode_vgg, run.heads[Decoder.name]),
         )
 
-    def restyle(self, run: Step | Finished, content: Images, styles: Images) -> Images:
-        return jax.lax.stop_gradient(stylizers.stylize(*self.networks(run), content, styles, self.coefficient))
+    def restyle(
+        self, run: Step | Finished, content: Images, styles: Images, partners: Partners = slice(None)
+    ) -> Images:
+        restyled = stylizers.stylize(*self.networks(run), content, styles, self.coefficient, partners)
+        return jax.lax.stop_gradient(restyled)
 
     def edit(self, step: Step) -> Mapping[View, Batch]:
-        styles, edited = step.batches[self.views()[0]].images, {}
+        edited = {}
         for number, (view, batch) in enumerate(step.batches.items()):
-            count = round(self.share * len(batch.images))
-            if view.sampler.split == SOURCE and view.encode and count:
-                chosen = jax.random.permutation(jax.random.fold_in(step.key, number), len(batch.images))[:count]
-                partners = styles[jnp.arange(count) % len(styles)]
-                restyled = self.restyle(step, batch.images[chosen], partners)
-                edited[view] = batch._replace(images=batch.images.at[chosen].set(restyled))
+            if view.sampler.split == SOURCE and view.encode and round(self.share * len(batch.images)):
+                order = jax.random.permutation(jax.random.fold_in(step.key, number), len(batch.images))
+                edited[view] = batch._replace(images=self._restyle_first(step, batch.images, order))
         return edited
+
+    def _restyle_first(self, step: Step, images: Images, order: Int[Array, "batch"]) -> Images:
+        """Image `order[i]` takes style i, for the first share of the order."""
+        restyle = partial(self.restyle, step)
+        styles, count = step.batches[self.views()[0]].images, round(self.share * len(images))
+        if parallel.device_count() == 1:
+            chosen = order[:count]
+            return images.at[chosen].set(restyle(images[chosen], styles[:count], jnp.arange(count) % len(styles)))
+        ranks = jnp.argsort(order)  # any of a device's images may be chosen, so it restyles all of them
+        return jnp.where((ranks < count)[:, None, None, None], restyle(images, styles, ranks % len(styles)), images)
 
     def loss(self, step: Step) -> Outcome:
         return Outcome(jnp.zeros(()), {})
