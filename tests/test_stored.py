@@ -1,6 +1,6 @@
 """What earlier releases stored still opens, and a run outlives changes to the defaults.
 
-`stored/format-1.tar.xz` was written by the first release in the folder /stored: finished runs, two that were interrupted
+`stored/format-1.tar.xz` was written by the first release in the folder /stored: finished runs, two stopped
 after three steps, an export, the commands, and the features that each run gave or went on to give.
 """
 

@@ -40,7 +40,7 @@ _CLIP_NAMES = (
 
 
 def _network(config: Config, activation: str, epsilon: float, **particular: Any) -> Transformer:
-    config = _BASE | {"hidden_act": activation, "layer_norm_eps": epsilon} | dict(config)
+    config = {**_BASE, "hidden_act": activation, "layer_norm_eps": epsilon, **config}
     require_known("activation", config["hidden_act"], _ACTIVATIONS)
     return Transformer(
         width=config["hidden_size"],
