@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from etils import epath
 
 from cdfsl_jax import console, files, hosts, parallel, runtime, tensor_file, workdir
@@ -20,7 +19,7 @@ from cdfsl_jax.data.framing import Reading
 from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.data.sources import POOL, SOURCE, TEST, VAL
 from cdfsl_jax.errors import UserError, require
-from cdfsl_jax.features import embedding, readouts, whitening
+from cdfsl_jax.features import readouts
 from cdfsl_jax.inference import records, runs, scoring, seen
 from cdfsl_jax.inference.encoder import Encoder
 from cdfsl_jax.models import backbones
@@ -31,7 +30,6 @@ from cdfsl_jax.training.checkpoints import Snapshot
 from cdfsl_jax.training.shared_stages import SharedStages
 from cdfsl_jax.training.step import State
 
-_WHITENING_IMAGES, _SHIFT_IMAGES = 4000, 500
 _QUERY_KEY = "--config.eval.query"
 
 
@@ -96,6 +94,8 @@ def _load_data(plan: Plan) -> tuple[splits.Splits, Reading]:
 def _require_classes(plan: Plan, sets: Mapping[str, Listing | ImageSet]) -> None:
     for name in {VAL, TEST} & sets.keys():
         plan.evaluation.fitted(_QUERY_KEY, scoring.classes_of(sets[name]))
+    pool = sets.get(POOL, sets.get(SOURCE))
+    plan.adapted.require_pool(len(pool.names) if pool else 0)
     if SOURCE not in sets:
         return
     origin, sizes = scoring.classes_of(sets[SOURCE])
@@ -123,15 +123,9 @@ def _finished_results(folder: epath.Path, data: splits.Splits) -> dict[str, Any]
 
 
 def _frozen(plan: Plan, training: Mapping[str, ImageSet], state: State) -> readouts.FrozenEncoder:
-    frozen = plan.frozen(state.encoder, state.heads, len(training[SOURCE].classes) if SOURCE in training else 0)
-
-    def sample(split: str, most: int) -> np.ndarray:
-        chosen = np.sort(np.random.default_rng(0).permutation(len(training[split]))[:most])
-        return embedding.embed(frozen, readouts.Detailed(), training[split].select(chosen))
-
-    pool = sample(POOL if POOL in training else SOURCE, _WHITENING_IMAGES)
-    fitted = whitening.fit(pool, sample(SOURCE, _SHIFT_IMAGES) if SOURCE in training else None)
-    return frozen.replace(whitening=hosts.from_first_host(fitted))
+    source = training.get(SOURCE)
+    frozen = plan.frozen(state.encoder, state.heads, len(source.classes) if source else 0)
+    return plan.adapted.fit(frozen, training[POOL if POOL in training else SOURCE], source)
 
 
 def _conclude(

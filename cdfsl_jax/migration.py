@@ -73,7 +73,11 @@ def _config_1_to_2(settings: Values, pretrained: Callable[[str], Mapping[str, An
         if not stage["objectives"]:
             del settings["stages"][name]
     settings["classifiers"] = _classifiers_1(settings["eval"])
-    return settings | {"eval": _eval_1_to_2(settings["eval"]), "adapted": {"mirrored": True}, "version": 2}
+    return settings | {
+        "eval": _eval_1_to_2(settings["eval"]),
+        "adapted": {"method": "whitening", "mirrored": True},
+        "version": 2,
+    }
 
 
 def _model_1_to_2(model: Values) -> Values:

@@ -17,7 +17,7 @@ from tools import compile_for
 from tools.compiling import counts, programs
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = list(loading.shipped())
+CONFIGS = loading.from_scratch()
 
 
 def lowered(config, stage, overrides, monkeypatch):

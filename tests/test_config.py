@@ -101,7 +101,7 @@ def test_the_short_keys_of_stylemix_set_its_classifier():
 
 def test_new_keys_come_with_a_new_version():
     """If this fails: give the new keys' old values in a step of `migration`, then list them under a new version."""
-    keys = {key for name in loading.shipped() for key in resolved(name) if not key.startswith("classifiers.")}
+    keys = {key for name in loading.from_scratch() for key in resolved(name) if not key.startswith("classifiers.")}
     keys |= resolved("best", **{"model.backbone": "vit_tiny"}).keys()
     fields = sorted({key.split(".", 2)[2] if key.startswith("stages.") else key for key in keys})
     listed = Path(__file__).with_name("stored") / f"config-keys-{migration.CONFIG_VERSION}.txt"

@@ -25,7 +25,7 @@ from cdfsl_jax.training.optimizer import Optimizer
 from cdfsl_jax.training.stage import Recipe, Stage
 from tests import support
 
-CONFIGS = list(loading.shipped())
+CONFIGS = loading.from_scratch()
 
 
 def test_every_objective_is_in_a_shipped_config():

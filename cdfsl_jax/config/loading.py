@@ -60,6 +60,11 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path.resolve() for path in sorted(folder.glob("[a-z]*.py"))}
 
 
+def from_scratch() -> list[str]:
+    """The shipped configs that train an encoder of their own."""
+    return [name for name in shipped() if not request(name).written["model"]["pretrained"]]
+
+
 def request(config: str, overrides: Mapping[str, Any] | None = None) -> Request:
     """`config` is NAME or FILE.py, then optionally `:presets`."""
     name, separator, presets = config.rpartition(":")

@@ -12,6 +12,7 @@ from cdfsl_jax.data.augment import Augmentation
 from cdfsl_jax.data.sources import POOL, SOURCE, DataSpec
 from cdfsl_jax.errors import build, require, require_known
 from cdfsl_jax.evaluation.spec import EvalSpec
+from cdfsl_jax.features.adapting import AdaptedSpec
 from cdfsl_jax.features.readouts import FrozenEncoder
 from cdfsl_jax.models.backbones import ModelSpec, Variables
 from cdfsl_jax.objectives import Objective
@@ -27,7 +28,7 @@ class Plan:
     evaluation: EvalSpec
     classifiers: tuple[Classifier, ...]
     stages: tuple[Stage, ...]  # with those of no steps, which the recipe leaves out
-    mirrored: bool  # whether the adapted features average an image and its mirror
+    adapted: AdaptedSpec
 
     @property
     def objectives(self) -> dict[str, Objective]:
@@ -47,7 +48,7 @@ class Plan:
         setup, key = Setup(model, variables, heads, classes, 0), jax.random.key(0)
         weights = {name: heads.get(name) or jax.device_get(o.init_head(key, setup)) for name, o in kept.items()}
         settings = freeze({name: vars(objective) for name, objective in kept.items()})
-        return FrozenEncoder(model, variables, None, self.mirrored, weights, settings)
+        return FrozenEncoder(model, variables, None, self.adapted.mirrored, weights, settings)
 
     def idle_keys(self) -> Iterator[tuple[str, str]]:
         """The keys that cannot change this run, each with the reason."""
@@ -55,6 +56,10 @@ class Plan:
             yield "data.target", "it belongs to the domainnet preset"
         if not self.data.has(POOL):
             yield "data.pool_classes", "there is no data.unlabelled"
+        if self.adapted.method != "whitening":
+            yield "adapted.mirrored", "it belongs to method=whitening"
+        if not self.stages:
+            yield "augment", "this config does not train"
         used = {view.augmentation for stage in self.stages for view in stage.views}
         for name, augmentation in self.recipe.augmentations.items():
             for field, value in vars(augmentation).items():
@@ -86,7 +91,8 @@ def make(settings: Settings) -> Plan:
         require_known("augmentation", view.augmentation, augmentations)
     trained = tuple(stage for stage in every_stage if stage.steps)
     recipe = Recipe(ModelSpec.from_values(settings["model"]), augmentations, trained, settings["seed"])
-    plan = Plan(data, recipe, evaluation, classifiers, every_stage, settings["adapted"]["mirrored"])
+    adapted = build(AdaptedSpec, settings["adapted"], "adapted")
+    plan = Plan(data, recipe, evaluation, classifiers, every_stage, adapted)
     _require_needs(trained)
     for classifier in classifiers:
         for need in classifier.needs:

@@ -17,6 +17,7 @@ from cdfsl_jax.config.flat import Flat, Settings, flatten, nest, require_key
 from cdfsl_jax.data.sources import SOURCE, DataSpec
 from cdfsl_jax.errors import build, require
 from cdfsl_jax.evaluation.spec import TASK_KEYS
+from cdfsl_jax.features.adapting import AdaptedSpec
 from cdfsl_jax.inference import runs
 from cdfsl_jax.models import backbones
 from cdfsl_jax.training.optimizer import Optimizer
@@ -159,7 +160,7 @@ def _resolve_objectives(draft: _Draft) -> None:
         if "objectives" not in draft.section("stages")[stage.name]:
             draft.drop(f"stages.{stage.name}", "none of that stage's objectives is left")
     require(
-        draft.section("stages") or not sourceless or not draft["budget"],
+        draft.section("stages") or not stages or not draft["budget"],
         f"Every objective of the {draft['name']} config needs --config.data.source=DIR.",
     )
 
@@ -200,4 +201,5 @@ def _resolve_evaluation(draft: _Draft) -> None:
         draft.prefer(f"classifiers.{name}.", choosing.named(name).settings)
     draft.prefer("eval.", {"flexible": [key for key in TASK_KEYS if f"eval.{key}" not in draft.chosen]})
     views = [view for stage in plan.stages(nest(draft.values), keep_idle=True) for view in stage.views]
-    draft.prefer("adapted.", {"mirrored": any(draft.values.get(f"augment.{v.augmentation}.flip") for v in views)})
+    flips = any(draft.values.get(f"augment.{view.augmentation}.flip") for view in views)
+    draft.prefer("adapted.", vars(AdaptedSpec(mirrored=flips)))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from flax.core import FrozenDict
@@ -12,6 +13,7 @@ from cdfsl_jax.data import augment
 from cdfsl_jax.data.augment import Pixels
 from cdfsl_jax.errors import require, require_known
 from cdfsl_jax.features import cues
+from cdfsl_jax.features.neighbourhood import Neighbourhood, situate
 from cdfsl_jax.features.whitening import Whitening, whiten
 from cdfsl_jax.models import backbones
 from cdfsl_jax.models.backbones import ModelSpec, Variables
@@ -29,6 +31,7 @@ class FrozenEncoder(struct.PyTreeNode):
     # What objectives leave for classifiers, by the objective's name: its weights and its settings.
     heads: Mapping[str, Any] = struct.field(default_factory=dict)
     head_settings: FrozenDict = struct.field(pytree_node=False, default_factory=FrozenDict)
+    neighbourhood: Neighbourhood | None = None  # where the whitening is that of the pool's neighbours
 
     def images(self, pixels: Pixels) -> augment.Images:
         return augment.plain(pixels, self.model.image_size)
@@ -113,14 +116,26 @@ class Detailed(Readout):
 
 
 @dataclasses.dataclass(frozen=True)
+class Layers(Readout):
+    """The mean over the standardised positions of each early block's maps, and then the plain features."""
+
+    def __call__(self, encoder: FrozenEncoder, pixels: Pixels) -> list[Features]:
+        *early, last = backbones.run(encoder.model, encoder.variables, Activation(encoder.images(pixels)))
+        means = [jax.nn.standardize(x.maps.astype(jnp.float32), algorithm="stable").mean((1, 2)) for x in early]
+        return [unit(part) for part in (*means, backbones.pool(encoder.model, last))]
+
+
+@dataclasses.dataclass(frozen=True)
 class Adapted(Readout):
-    """The detailed features, whitened on the pool."""
+    """The features that were fitted to the pool."""
 
     def check(self, encoder: FrozenEncoder) -> None:
-        require(encoder.whitening, "Adapted features need a trained run. Adapt this model to unlabelled images first.")
+        require(encoder.whitening, "Adapted features need a run. Make one with `cdfsl adapt MODEL DIR`.")
 
     def __call__(self, encoder: FrozenEncoder, pixels: Pixels) -> Features:
         assert encoder.whitening
+        if encoder.neighbourhood:
+            return situate(encoder.neighbourhood, encoder.whitening, Layers()(encoder, pixels))
         return whiten(encoder.whitening, Detailed()(encoder, pixels))
 
 

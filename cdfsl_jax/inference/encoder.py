@@ -12,6 +12,7 @@ from cdfsl_jax.data.framing import Framing, Reading
 from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import build, require, tupled
 from cdfsl_jax.evaluation.spec import EvalSpec
+from cdfsl_jax.features.neighbourhood import Neighbourhood
 from cdfsl_jax.features.readouts import FrozenEncoder, Readout
 from cdfsl_jax.features.whitening import Whitening
 from cdfsl_jax.models.backbones import ModelSpec
@@ -66,7 +67,7 @@ class Encoder:
 
     def as_tree_and_header(self) -> tuple[dict[str, Any], dict[str, Any]]:
         frozen = self.frozen
-        whitening = frozen.whitening._asdict() if frozen.whitening else {}
+        fitted = {name: part._asdict() for name in ("whitening", "neighbourhood") if (part := getattr(frozen, name))}
         header = {
             "model": self.model.as_values(),
             "eval": vars(self.evaluation),
@@ -75,7 +76,7 @@ class Encoder:
             "reading": vars(self.reading),
             "config": self.settings,
         }
-        return {"encoder": frozen.variables, "heads": frozen.heads, "whitening": whitening}, header
+        return {"encoder": frozen.variables, "heads": frozen.heads, **fitted}, header
 
     @classmethod
     def from_tree_and_header(cls, tree: dict[str, Any], header: dict[str, Any], origin: str) -> Self:
@@ -87,6 +88,7 @@ class Encoder:
             header["mirrored"],
             tree.get("heads", {}),
             freeze({name: tupled(settings) for name, settings in header["heads"].items()}),
+            Neighbourhood(**tree["neighbourhood"]) if "neighbourhood" in tree else None,
         )
         return cls(frozen, build(EvalSpec, header["eval"], origin), header["config"], Reading(**header["reading"]))
 

@@ -28,7 +28,7 @@ def _objectives() -> Iterator[tuple[Job, str]]:
     yield Job("backbone:demo", {"model.precision": "float32"}), "train *"
     yield Job("stylize:domainnet"), "train decoder"
     seen = set()
-    for config in loading.shipped():
+    for config in loading.from_scratch():
         for name, stage in loading.load(f"{config}:demo")["stages"].items():
             if (objectives := frozenset(stage["objectives"])) not in seen:
                 seen.add(objectives)
@@ -46,6 +46,7 @@ def _backbones() -> Iterator[tuple[Job, str]]:
 
 def _classifiers() -> Iterator[tuple[Job, str]]:
     yield Job("attention:demo", {"eval.classifiers": [*Classifier.kinds, "adapted-cued"], "eval.shots": "5"}), "e*"
+    yield Job("best:demo", {"adapted.method": "neighbours"}), "embed With*"
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ from cdfsl_jax import parallel
 from cdfsl_jax.classifiers import Classifier
 from cdfsl_jax.config import loading, plan
 from cdfsl_jax.evaluation import episodes
-from cdfsl_jax.features import embedding, readouts, whitening
+from cdfsl_jax.features import embedding, readouts
 from cdfsl_jax.models import backbones
 from cdfsl_jax.training import loop, step
 from cdfsl_jax.training.stage import Recipe, Stage
@@ -55,11 +55,7 @@ def _training_step(recipe: Recipe, stage: Stage, state: step.State, resident: in
 
 
 def _evaluation(made: plan.Plan, state: step.State, images: int) -> Iterator[tuple[str, Program]]:
-    frozen = made.frozen(state.encoder, state.heads)
-    dim = embedding.shapes(frozen, readouts.Detailed()).shape[1]
-    rank = min(dim, whitening.DIRECTIONS)
-    fitted = whitening.Whitening(*(np.zeros(shape, np.float32) for shape in (dim, (dim, rank), rank)))
-    frozen = _on_every_device(frozen.replace(whitening=fitted))
+    frozen = _on_every_device(made.adapted.shaped(made.frozen(state.encoder, state.heads)))
     members = _on_every_device((episodes.Members.of(np.arange(images) % max(20, made.evaluation.way)),))
 
     def embed(readout: readouts.Readout) -> jax.stages.Traced:
