@@ -172,7 +172,7 @@ def test_per_domain_batch_norm_normalises_each_domain_alone_and_keeps_the_pools_
         drawn = (step.Drawn(np.arange(8), np.zeros(8, int), None),) * len(stage.samplers)
         inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0.5), drawn)
         state, metrics = jax.jit(partial(step.train_step, recipe, stage))(state, pixels, inputs)
-        return state.encoder["batch_stats"]["block1"]["bn1"]["mean"], metrics["loss"]
+        return state.encoder["batch_stats"]["block1"]["bn1"]["mean"], float(metrics["loss"])
 
     (_, source_loss), (pool_mean, pool_loss) = (
         after_a_step(dataclasses.replace(views, domains=(domain,)), "joint") for domain in pixels
