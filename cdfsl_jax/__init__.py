@@ -8,15 +8,21 @@ from cdfsl_jax.errors import UserError
 if TYPE_CHECKING:
     from cdfsl_jax.api import (
         Encoder,
+        FittedClassifier,
         Prediction,
         Trained,
+        TwoChoices,
         embed,
         evaluate,
         evaluate_features,
         export,
+        fit,
         load,
+        load_fitted,
         predict,
         report,
+        score,
+        sort_into,
         train,
     )
     from cdfsl_jax.estimator import FewShotClassifier
@@ -24,16 +30,22 @@ if TYPE_CHECKING:
 __all__ = [
     "Encoder",
     "FewShotClassifier",
+    "FittedClassifier",
     "Prediction",
     "Trained",
+    "TwoChoices",
     "UserError",
     "embed",
     "evaluate",
     "evaluate_features",
     "export",
+    "fit",
     "load",
+    "load_fitted",
     "predict",
     "report",
+    "score",
+    "sort_into",
     "train",
 ]
 

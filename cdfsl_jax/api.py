@@ -1,9 +1,13 @@
-"""The commands as Python functions. `run` is a work directory, an exported file, a model's name or an `Encoder`."""
+"""The commands as Python functions. `run` is a work directory, an exported file, a model's name or an `Encoder`.
+
+`fitted` is a `FittedClassifier` or its file. It serves as `run` too.
+"""
 
 import dataclasses
 import os
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,9 +23,10 @@ from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import abridged, build, require
 from cdfsl_jax.evaluation.spec import TASK_KEYS, EvalSpec
 from cdfsl_jax.files import PathLike
-from cdfsl_jax.inference import given, records, runs, scoring, seen, streaming
+from cdfsl_jax.inference import fitted_file, given, records, runs, scoring, seen, sorting, streaming, testing
 from cdfsl_jax.inference.encoder import Encoder
-from cdfsl_jax.inference.fitted import FittedClassifier, Prediction
+from cdfsl_jax.inference.fitted import FittedClassifier, Prediction, TwoChoices
+from cdfsl_jax.inference.fitted_file import Fitted
 from cdfsl_jax.inference.given import Images
 from cdfsl_jax.inference.runs import Run
 
@@ -64,10 +69,25 @@ def load(
     return runs.load(run).viewing(framing, bands, range)
 
 
-def export(run: PathLike, out: PathLike) -> None:
-    """Writes the run as one safetensors file."""
+def load_fitted(fitted: Fitted, classifier: Choice | None = None) -> FittedClassifier:
+    """Reads a file from `fit`. If it was fitted with a classifier of your own, give that again."""
+    runtime.cache_compilations()
+    return fitted_file.load(fitted, classifier)
+
+
+def export(run: Run, out: PathLike, classifier: Choice | None = None) -> None:
+    """Writes a run as one .safetensors file, or a fitted classifier or a run's features as an .onnx model."""
     outputs.check(out, outputs.EXPORT, [run])
-    records.export(run, out)
+    if PurePath(out).suffix.lower() != ".onnx":
+        require(classifier is None, "--classifier is for an .onnx file. A .safetensors file serves every classifier.")
+        require(isinstance(run, str | os.PathLike), "To export a run as .safetensors, give its path or its name.")
+        return records.export(os.fspath(run), out)  # type: ignore[arg-type]
+    from cdfsl_jax.inference import onnx_file  # an extra
+
+    if fitted_file.is_fitted(run):
+        return onnx_file.write_classifier(load_fitted(run, classifier), out)
+    encoder = load(run)
+    return onnx_file.write_features(encoder, encoder.readout(encoder.classifier(classifier)).exported, out)
 
 
 def report(run_paths: Sequence[PathLike], out: PathLike) -> None:
@@ -86,12 +106,58 @@ def embed(run: Run, images: Images, classifier: Choice | None = None) -> Float[n
     return streaming.read_out_all(encoder, readout, listing, streaming.refuse)[1]
 
 
+def fit(run: Run, support: PathLike, out: PathLike | None = None, classifier: Choice | None = None) -> FittedClassifier:
+    """Fits a classifier to the examples in `support`, and writes it to `out` if that is given."""
+    if out is not None:
+        outputs.check(out, outputs.FITTED)
+    examples, encoder = given.labelled(support, "support"), load(run)
+    fitted = FittedClassifier.fit(encoder, encoder.classifier(classifier), examples)
+    if out is not None:
+        fitted_file.save(fitted, out)
+    return fitted
+
+
 def predict(
-    run: Run, support: PathLike, images: Images, classifier: Choice | None = None, reject: bool = False
+    run: Run,
+    support: Any = None,
+    images: Images | None = None,
+    classifier: Choice | None = None,
+    reject: bool = False,
+    *,
+    second: bool = False,
+) -> list[Any]:
+    """Labels images, as `predict(fitted, images)` or from examples as `predict(run, support, images)`.
+
+    Gives a `Prediction` for each, or `TwoChoices` with `second`. With `reject`, an unfamiliar image's label is None.
+    """
+    if images is None:
+        support, images = None, support
+    require(images is not None, "Give the images: predict(fitted, images), or predict(run, support, images).")
+    listing = given.listing(images)
+    fitted = load_fitted(run, classifier) if support is None else fit(run, support, classifier=classifier)
+    return list((fitted.two_choices if second else fitted.predict)(listing, reject))
+
+
+def sort_into(
+    fitted: Fitted, images: Images, folder: PathLike, reject: bool = False, copy: bool = False
 ) -> list[Prediction]:
-    """Labels `images` from the examples in `support`. With `reject`, an unfamiliar image's label is None."""
-    examples, listing, encoder = given.labelled(support, "support"), given.listing(images), load(run)
-    return list(FittedClassifier.fit(encoder, encoder.classifier(classifier), examples).predict(listing, reject))
+    """Predicts, and links or copies each image into its class's folder under `folder`."""
+    listing, loaded = sorting.unsorted(given.listing(images), folder), load_fitted(fitted)
+    return list(sorting.Sorter(folder, loaded.classes, copy).placing(loaded.predict(listing, reject)))
+
+
+def score(
+    fitted: Fitted, test: PathLike, out: PathLike | None = None, classifier: Choice | None = None
+) -> dict[str, Any]:
+    """Tests the classifier on labelled images. `out` is an .html page, which shows the mistakes."""
+    if out is not None:
+        outputs.check(out, outputs.SCORES)
+    tested = testing.run(load_fitted(fitted, classifier), given.labelled(test, "test"), streaming.refuse)
+    if out is not None:
+        from cdfsl_jax.reporting import scores
+
+        scores.write_page(tested, out)
+    return tested.figures
 
 
 def evaluate(

@@ -9,12 +9,14 @@ from importlib import metadata
 
 from cdfsl_jax.errors import UserError, require, require_known
 
-_RUN_HELP = "a work directory, an exported file, or a pretrained model such as facebook/dinov2-small"
+_RUN_HELP = "a work directory, an exported or fitted file, or a pretrained model such as facebook/dinov2-small"
 _CLASSIFIER_HELP = (
     "cued, centroid, cosine, matching, ridge or logistic; the transductive bdcspn, laplacianshot, tim or ptmap; or "
     "your own FILE.py. With adapted- before it, on the features adapted to the run's pool. Settings follow a colon, as "
     "in ridge:alpha=3. Default: the run's own"
 )
+_SUPPORT_HELP = "examples, as DIR/class/image or a CSV"
+_OWN_CLASSIFIER_HELP = "your own classifier's file, if it was fitted with one"
 
 
 class _Once(argparse.Action):
@@ -64,22 +66,40 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         hosts.add_argument("--hosts", type=int, help="the number of hosts,")
         hosts.add_argument("--host-id", type=int, help="and this host's number, from 0")
 
+    fit = command("fit", "Fit a classifier to examples, and store it in one file.")
+    fit.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    fit.add_argument("--support", required=True, metavar="DIR", help=_SUPPORT_HELP)
+    fit.add_argument("--out", required=True, metavar="FILE.safetensors")
+    fit.add_argument("--classifier", help=_CLASSIFIER_HELP)
+
+    score = command("score", "Test a fitted classifier on labelled images.")
+    score.add_argument("run", metavar="FITTED", help="a file from `cdfsl fit`")
+    score.add_argument("--test", required=True, metavar="DIR", help="labelled images, or their CSV")
+    score.add_argument("--json", action="store_true", help="print the figures as JSON")
+    score.add_argument("--out", metavar="FILE.html", help="write a page that shows the mistakes")
+    score.add_argument("--classifier", metavar="FILE.py", help=_OWN_CLASSIFIER_HELP)
+
     embed = command("embed", "Write the features of a folder's images.")
-    predict = command("predict", "Label images from a few examples of each class.")
-    export = command("export", "Write a run as one safetensors file.")
-    for shared in (embed, predict, export):
-        shared.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    predict = command("predict", "Label images, by a fitted classifier or from a few examples of each class.")
+    export = command("export", "Write a run as one safetensors file, or a run or a fitted classifier as ONNX.")
+    embed.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    for shared in (predict, export):
+        shared.add_argument("run", metavar="RUN_OR_FITTED", help=_RUN_HELP)
     embed.add_argument("folder", metavar="DIR")
     embed.add_argument("--out", required=True, metavar="FILE.npz")
     embed.add_argument("--classifier", help="write the features that this classifier reads. Default: the run's own")
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR")
-    predict.add_argument("--support", required=True, metavar="DIR", help="examples, as DIR/class/image or a CSV")
+    predict.add_argument("--support", metavar="DIR", help=f"{_SUPPORT_HELP}. A fitted file needs none")
     predict.add_argument("--classifier", help=_CLASSIFIER_HELP)
     predict.add_argument("--reject", action="store_true", help='answer "none of these" far from every class')
+    predict.add_argument("--second", action="store_true", help="add the second choice and its confidence")
+    predict.add_argument("--sort-into", metavar="DIR", help="also link each image into DIR/class")
+    predict.add_argument("--copy", action="store_true", help="with --sort-into, make copies in place of links")
     predict.add_argument("--json", action="store_true", help="print JSON, with the labels exactly as they are")
-    export.add_argument("--out", required=True, metavar="FILE.safetensors")
+    export.add_argument("--out", required=True, metavar="FILE", help="ending in .safetensors or .onnx")
+    export.add_argument("--classifier", help=f"for ONNX: whose features a RUN gives, or {_OWN_CLASSIFIER_HELP}")
 
-    for shared in (evaluate, embed, predict):
+    for shared in (evaluate, embed, fit, score, predict):
         seeing = shared.add_argument_group("how images are seen. Default: as the run has it")
         seeing.add_argument("--framing", choices=("whole", "centre"), help="centre is a published model's own crop")
         seeing.add_argument("--bands", metavar="4,3,2", help="the red, green and blue of many-band images")

@@ -1,9 +1,11 @@
 """What each command does with its parsed options. Results go to standard output, and all else to standard error."""
 
+import dataclasses
 import json
+import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,15 @@ from cdfsl_jax import api, console, files, hosts, outputs, runtime
 from cdfsl_jax.data import demo, folders, sources
 from cdfsl_jax.data.images import BrokenImage
 from cdfsl_jax.data.label_tables import NONE_OF_THESE
-from cdfsl_jax.errors import require
+from cdfsl_jax.data.listing import counted
+from cdfsl_jax.errors import abridged, require
 from cdfsl_jax.features.readouts import AfterBlock
-from cdfsl_jax.inference import given, streaming
-from cdfsl_jax.inference.fitted import FittedClassifier, Prediction
+from cdfsl_jax.inference import fitted_file, given, sorting, streaming, testing
+from cdfsl_jax.inference.fitted import FittedClassifier, Prediction, TwoChoices
 from cdfsl_jax.inference.runs import Run
 from cdfsl_jax.reporting import tables
+
+_SUSPECTS_SHOWN = 50
 
 
 def run(options: Namespace) -> int:
@@ -36,6 +41,8 @@ def _run(options: Namespace) -> int:
     action = {
         "train": _train,
         "eval": _evaluate,
+        "fit": _fit,
+        "score": _score,
         "embed": _embed,
         "predict": _predict,
         "export": _export,
@@ -125,18 +132,59 @@ def _embed(options: Namespace) -> int:
     return broken.count
 
 
+def _fit(options: Namespace) -> int:
+    outputs.check(options.out, outputs.FITTED)
+    broken = _BrokenFiles()
+    fitted = _fitted_to_support(options, broken)
+    fitted_file.save(fitted, options.out)
+    console.say(_expectation(fitted))
+    if suspects := fitted.suspects:
+        lines = [f"{path} is labelled {label!r}, and looks like {likelier!r}" for path, label, likelier, _ in suspects]
+        console.say(f"{counted(len(lines), 'example')} may be mislabelled:{abridged(lines, _SUSPECTS_SHOWN)}")
+    console.say(f"Wrote {options.out}.\nNext: cdfsl predict {shlex.quote(options.out)} IMAGE...")
+    return broken.count
+
+
+def _score(options: Namespace) -> int:
+    from cdfsl_jax.reporting import scores
+
+    if options.out:
+        outputs.check(options.out, outputs.SCORES)
+    test, broken = given.labelled(options.test, "test"), _BrokenFiles()
+    tested = testing.run(_stored(options), test, broken)
+    _show(json.dumps(tested.figures, indent=1) if options.json else scores.for_terminal(tested.figures))
+    if options.out:
+        scores.write_page(tested, options.out)
+        console.say(f"Wrote {options.out}.")
+    return broken.count
+
+
 def _predict(options: Namespace) -> int:
-    support, images = given.labelled(options.support, "support"), given.listing(options.images)
-    encoder, broken = api.load(_viewed(options)), _BrokenFiles()
+    require(options.sort_into or not options.copy, "--copy goes with --sort-into DIR.")
+    images, broken = given.listing(options.images), _BrokenFiles()
+    if options.sort_into:
+        images = sorting.unsorted(images, options.sort_into, options.support)
+    fitted = _fitted_to_support(options, broken) if options.support else _stored(options)
+    predictions = fitted.two_choices(images, options.reject, broken)
+    if options.sort_into:
+        predictions = sorting.Sorter(options.sort_into, fitted.classes, options.copy).placing(predictions)
+    console.say(_expectation(fitted))
+    fields = (TwoChoices if options.second else Prediction)._fields
+    marks = {"transductive": True} if fitted.classifier.transductive else {}
+    (_print_json if options.json else _print_csv)(predictions, fields, marks)
+    return broken.count
+
+
+def _fitted_to_support(options: Namespace, broken: _BrokenFiles) -> FittedClassifier:
+    support, encoder = given.labelled(options.support, "support"), api.load(_viewed(options))
     classifier = encoder.classifier(options.classifier)
     console.say(f"Support: {support.counts()}. Classifier: {classifier.label}.")
-    fitted = FittedClassifier.fit(encoder, classifier, support, broken)
-    predictions = fitted.predict(images, options.reject, broken)
-    console.say(_expectation(fitted))
-    (_print_json if options.json else _print_csv)(
-        predictions, {"transductive": True} if classifier.transductive else {}
-    )
-    return broken.count
+    return FittedClassifier.fit(encoder, classifier, support, broken)
+
+
+def _stored(options: Namespace) -> FittedClassifier:
+    fitted = api.load_fitted(options.run, options.classifier)
+    return dataclasses.replace(fitted, encoder=fitted.encoder.viewing(options.framing, options.bands, options.range))
 
 
 def _viewed(options: Namespace) -> Run:
@@ -159,24 +207,29 @@ def _expectation(fitted: FittedClassifier) -> str:
     return f"Expected accuracy on {tested}: {figure}. Not tested, for lack of a second example: {untested}."
 
 
-def _print_csv(predictions: Iterable[Prediction], marks: dict[str, bool]) -> None:
-    sys.stdout.write(tables.csv_line([*Prediction._fields, *marks]))
-    for path, label, confidence in predictions:
-        sys.stdout.write(
-            tables.csv_line([path, NONE_OF_THESE if label is None else label, round(confidence, 6), *marks.values()])
-        )
+def _print_csv(predictions: Iterable[TwoChoices], fields: Sequence[str], marks: dict[str, bool]) -> None:
+    sys.stdout.write(tables.csv_line([*fields, *marks]))
+    for path, label, confidence, second, its_confidence in predictions:
+        cells = [
+            path,
+            NONE_OF_THESE if label is None else label,
+            round(confidence, 6),
+            second,
+            round(its_confidence, 6),
+        ]
+        sys.stdout.write(tables.csv_line([*cells[: len(fields)], *marks.values()]))
     sys.stdout.flush()
 
 
-def _print_json(predictions: Iterable[Prediction], marks: dict[str, bool]) -> None:
+def _print_json(predictions: Iterable[TwoChoices], fields: Sequence[str], marks: dict[str, bool]) -> None:
     sys.stdout.write("[")
     for number, prediction in enumerate(predictions):
-        sys.stdout.write(f"{',' if number else ''}\n{json.dumps(prediction._asdict() | marks)}")
+        sys.stdout.write(f"{',' if number else ''}\n{json.dumps(dict(zip(fields, prediction, strict=False)) | marks)}")
     print("\n]", flush=True)
 
 
 def _export(options: Namespace) -> None:
-    api.export(options.run, options.out)
+    api.export(options.run, options.out, options.classifier)
     console.say(f"Wrote {options.out}.")
 
 

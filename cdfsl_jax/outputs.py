@@ -18,7 +18,11 @@ class Kind(NamedTuple):
 
 
 FEATURES = Kind("a features file", {".npz": rb"(?s)\APK.{28}features\.npy"})
-EXPORT = Kind("an exported encoder", {".safetensors": rb'"header":"\{\\"model\\"'})
+EXPORT = Kind(
+    "an exported encoder", {".safetensors": rb'"header":"\{\\"model\\"', ".onnx": rb"(?s)\A\x08.\x12\tcdfsl-jax"}
+)
+FITTED = Kind("a fitted classifier", {".safetensors": rb'"header":"\{\\"fitted\\"'})
+SCORES = Kind("a page of scores", {".html": rb"<title>Classifier scores"})
 REPORT = Kind(
     "a report",
     {
@@ -39,9 +43,15 @@ def check(path: files.PathLike, kind: Kind, inputs: Iterable[object] = ()) -> No
     if not files.is_remote(path):
         _check_local(Path(path), [given for given in inputs if isinstance(given, str | os.PathLike)])
     if target.exists() and target.stat().length:
-        with target.open("rb") as file:
-            ours = re.search(kind.marks[ending], file.read(_START))
-        require(ours, f"{path} exists, and is not {kind.name}. Choose another name, or move that file away.")
+        require(
+            looks_like(path, kind, ending),
+            f"{path} exists, and is not {kind.name}. Choose another name, or move that file away.",
+        )
+
+
+def looks_like(path: files.PathLike, kind: Kind, ending: str) -> bool:
+    with epath.Path(path).open("rb") as file:
+        return bool(re.search(kind.marks[ending], file.read(_START)))
 
 
 def _check_local(path: Path, inputs: list[files.PathLike]) -> None:

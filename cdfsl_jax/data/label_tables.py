@@ -163,5 +163,10 @@ def _width(cells: Sequence[str]) -> int:
     return max((column for column, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
+def guarded(text: str) -> str:
+    """With an apostrophe before a formula, and before what would read as a formula that has been given one."""
+    return f"'{text}" if text.lstrip("' ").startswith(FORMULA_STARTS) else text
+
+
 def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and cell[1:].lstrip(" ").startswith(FORMULA_STARTS) else cell
+    return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else cell

@@ -15,12 +15,15 @@ from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import require
 from cdfsl_jax.files import PathLike
 
-Images = PathLike | Iterable[ImageLike]  # a file or folder, or several files, folders, PIL images or arrays
+# A file or folder, or several files, folders, PIL images or arrays.
+Images = PathLike | Iterable[ImageLike] | Listing
 
 _NARROWEST_GREY = 16  # a shorter last axis holds the bands of one image, not the columns of several grey ones
 
 
 def listing(images: Images) -> Listing:
+    if isinstance(images, Listing):
+        return images
     names: list[str] = []
     passed_over: list[str] = []
     in_memory = {}

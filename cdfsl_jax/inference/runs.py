@@ -1,4 +1,4 @@
-"""What RUN can be: a work directory, an exported file, or a pretrained model's folder or name."""
+"""What RUN can be: a work directory, an exported file, a fitted classifier, or a pretrained model's folder or name."""
 
 import os
 
@@ -9,10 +9,11 @@ from cdfsl_jax.errors import require
 from cdfsl_jax.evaluation.spec import EvalSpec
 from cdfsl_jax.features.readouts import FrozenEncoder
 from cdfsl_jax.inference.encoder import Encoder
+from cdfsl_jax.inference.fitted import FittedClassifier
 from cdfsl_jax.models.backbones import ModelSpec
 from cdfsl_jax.pretrained import catalogue, hub
 
-Run = files.PathLike | Encoder
+Run = files.PathLike | Encoder | FittedClassifier
 
 _PUBLISHED_EVALUATION = EvalSpec(classifiers=("cued",))
 
@@ -20,6 +21,8 @@ _PUBLISHED_EVALUATION = EvalSpec(classifiers=("cued",))
 def load(run: Run) -> Encoder:
     if isinstance(run, Encoder):
         return run
+    if isinstance(run, FittedClassifier):
+        return run.encoder
     if published := hub.find(os.fspath(run)):
         origin = {"model": {"pretrained": published.name, "revision": published.revision}}
         return Encoder(FrozenEncoder(*catalogue.load(published)), _PUBLISHED_EVALUATION, origin)

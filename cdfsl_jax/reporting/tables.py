@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cdfsl_jax.data.label_tables import FORMULA_STARTS
+from cdfsl_jax.data.label_tables import guarded
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -43,26 +43,27 @@ def task_label(result: Mapping[str, Any]) -> str:
     return f"{result['way']}-way {result['shot']}-shot"
 
 
+def aligned(table: Table) -> list[str]:
+    cells = table.cells()
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
 def for_terminal(results: Mapping[str, Any]) -> str:
     rows = [
         (split, task_label(r), classifier_label(r), r["episodes"], f"{r['accuracy']:.2f} ± {r['ci95']:.2f}")
         for split, key in (("validation", "validation"), ("test", "results"))
         for r in results.get(key, ())
     ]
-    cells = Table("", ("classes", "task", "classifier", "episodes", "accuracy, %"), rows).cells()
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if rows else []
+    lines = aligned(Table("", ("classes", "task", "classifier", "episodes", "accuracy, %"), rows)) if rows else []
     return "\n".join(lines + ([f"Stylizer: {results['stylizer']}."] if results.get("stylizer") else []))
 
 
 def csv_line(values: Iterable[Any]) -> str:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
-
-    def guarded(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value
-
+    cells = [guarded(value) if isinstance(value, str) else value for value in values]
     line = io.StringIO()
-    csv.writer(line).writerow(map(guarded, values))  # with \r\n as the line end, either character gets quotes
+    csv.writer(line).writerow(cells)  # with \r\n as the line end, either character gets quotes
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 

@@ -1,0 +1,148 @@
+"""An encoder or a fitted classifier as an ONNX model that takes pictures of any size.
+
+jax2onnx converts the JAX function of one framed image. Around it go the framing and a loop over the batch.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+
+from cdfsl_jax import files, parallel
+from cdfsl_jax.data.augment import Pixels
+from cdfsl_jax.data.framing import CENTRE, Framing
+from cdfsl_jax.data.images import read_image
+from cdfsl_jax.errors import UserError, require
+from cdfsl_jax.features.readouts import FrozenEncoder, Readout
+from cdfsl_jax.inference.encoder import Encoder
+from cdfsl_jax.inference.fitted import FittedClassifier
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when ONNX Runtime starts
+try:
+    import jax2onnx
+    import onnx
+    import onnxruntime
+except ModuleNotFoundError as error:
+    raise UserError(f"Exporting to ONNX needs {error.name}: pip install 'cdfsl-jax[onnx]'") from error
+
+_OPSET, _IR_VERSION = 21, 10
+_MOST_BYTES = 2**31 - 2**24  # of a protocol buffer, less room for the graph
+_TOLERANCE = 1e-3
+_LIKE_PILLOW = {
+    "bicubic": 'mode = "cubic", cubic_coeff_a = -0.5, antialias = 1, exclude_outside = 1',
+    "bilinear": 'mode = "linear", antialias = 1, exclude_outside = 1',
+    "nearest": 'mode = "nearest", nearest_mode = "round_prefer_ceil"',
+}
+
+
+def write_features(encoder: Encoder, readout: Readout, out: files.PathLike) -> None:
+    frozen = _in_float32(encoder)
+    _write(lambda pixels: readout(frozen, pixels), encoder, "features", {}, out)
+
+
+def write_classifier(fitted: FittedClassifier, out: files.PathLike) -> None:
+    require(
+        not fitted.classifier.transductive,
+        f"{fitted.classifier.name} is transductive: its answer for an image depends on all the other images, so it "
+        "cannot be exported. Fit another classifier.",
+    )
+    require(len(fitted.classes) > 1, "A classifier of one class has no probabilities to export. Add a class.")
+    frozen, readout = _in_float32(fitted.encoder), fitted.readout
+    solver = fitted.classifier.bind(frozen, max(fitted.class_sizes.values()))
+
+    def probabilities(pixels: Pixels) -> Array:
+        return jax.nn.softmax(fitted.scale * solver.logits(fitted.state, solver.prepare(readout(frozen, pixels))))
+
+    about = {"classes": json.dumps(fitted.classes), "classifier": fitted.classifier.label}
+    _write(probabilities, fitted.encoder, "probabilities", about, out)
+
+
+def _in_float32(encoder: Encoder) -> FrozenEncoder:
+    return encoder.frozen.replace(model=dataclasses.replace(encoder.model, precision="float32"))
+
+
+def _write(
+    function: Callable[[Pixels], Array], encoder: Encoder, output: str, about: Mapping[str, str], out: files.PathLike
+) -> None:
+    framing = encoder.framing
+    require(
+        framing.interpolation in _LIKE_PILLOW, f"ONNX has no {framing.interpolation} resizing, which this model uses."
+    )
+    size = sum(array.nbytes for array in jax.tree.leaves(encoder.frozen))
+    require(size < _MOST_BYTES, f"An ONNX file holds 2 GB, and this model has {size / 2**30:.1f}.")
+    picture = np.random.default_rng(0).integers(0, 256, (7, 9, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    framed = read_image(picture, framing)[None]
+    expected = np.asarray(jax.jit(jax.default_matmul_precision("highest")(function))(framed))
+    try:
+        model = _over_a_batch(_converted(function, framed), framing, output, expected.shape[1])
+        onnx.helper.set_model_props(model, {**about, "framing": framing.fit, "size": str(framing.size)})
+        content = model.SerializeToString()
+        found = onnxruntime.InferenceSession(content).run(None, {"images": picture[None]})[0]
+    except Exception as error:  # the converter and the runtime each have many kinds
+        raise UserError(f"This model cannot be converted to ONNX: {str(error).strip()[:300]}") from error
+    gap = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-12)
+    require(
+        gap < _TOLERANCE * 50, f"This model cannot be converted to ONNX: its {output} come out {gap:.0%} different."
+    )
+    files.write(out, content)
+
+
+def _converted(function: Callable[[Pixels], Array], framed: np.ndarray) -> Any:
+    """Traced first, so that the converter meets JAX's primitives, and not its own stand-ins for NumPy's functions."""
+    with parallel.standing_in(jax.devices("cpu")[:1] * 2, None):  # a lone CPU would stack its maps
+        program = jax.make_jaxpr(function)(framed)
+    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    given = [jax.ShapeDtypeStruct(framed.shape, framed.dtype)]
+    return jax2onnx.to_onnx(jaxpr_as_fun(program), given, opset=_OPSET, input_names=["framed"], output_names=["row"])
+
+
+def _over_a_batch(converted: Any, framing: Framing, output: str, width: int) -> Any:
+    model = onnx.parser.parse_model(f"""
+        <ir_version: {_IR_VERSION}, opset_import: ["" : {_OPSET}]>
+        cdfsl (uint8[batch, height, width, 3] images) => (float[batch, {width}] {output}) {{
+            second_axis = Constant <value_ints = [1]> ()
+            pictures = Unsqueeze (images, second_axis)
+            rows = Scan <num_scan_inputs = 1, body = each (uint8[1, height, width, 3] picture) => (float[1, {width}] row) {{
+                {_framing_nodes(framing)}
+            }}> (pictures)
+            {output} = Squeeze (rows, second_axis)
+        }}
+    """)
+    model.producer_name, model.producer_version = "cdfsl-jax", metadata.version("cdfsl-jax")
+    (body,) = (field.g for node in model.graph.node for field in node.attribute if field.name == "body")
+    body.node.extend(converted.graph.node)
+    body.initializer.extend(converted.graph.initializer)
+    model.functions.extend(converted.functions)
+    model.opset_import.extend(entry for entry in converted.opset_import if entry.domain)
+    return model
+
+
+def _framing_nodes(framing: Framing) -> str:
+    """From `picture` to `framed`, as `framing.frame` does it."""
+    square = f"square = Constant <value_ints = [{framing.size}, {framing.size}]> ()"
+    resize = f"Resize <axes = [1, 2], {_LIKE_PILLOW[framing.interpolation]}>"
+    if framing.fit != CENTRE:
+        return f"{square} framed = {resize} (picture, , , square)"
+    return f"""
+        {square}
+        short_side = Constant <value_int = {framing.short_side}> ()
+        two = Constant <value_int = 2> ()
+        spatial_axes = Constant <value_ints = [1, 2]> ()
+        lengths = Shape <start = 1, end = 3> (picture)
+        shortest = ReduceMin (lengths)
+        stretched = Mul (lengths, short_side)
+        scaled = Div (stretched, shortest)
+        resized = {resize} (picture, , , scaled)
+        spare = Sub (scaled, square)
+        starts = Div (spare, two)
+        ends = Add (starts, square)
+        framed = Slice (resized, starts, ends, spatial_axes)
+    """
