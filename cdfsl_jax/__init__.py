@@ -11,7 +11,6 @@ if TYPE_CHECKING:
         FittedClassifier,
         Prediction,
         Trained,
-        TwoChoices,
         embed,
         evaluate,
         evaluate_features,
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
         train,
     )
     from cdfsl_jax.estimator import FewShotClassifier
+    from cdfsl_jax.inference.fitted import TwoChoices
 
 __all__ = [
     "Encoder",
@@ -54,4 +54,5 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that a command pays only for the libraries that it needs."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'estimator' if name == 'FewShotClassifier' else 'api'}"), name)
+    module = {"FewShotClassifier": "estimator", "TwoChoices": "inference.fitted"}.get(name, "api")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -25,7 +25,7 @@ from cdfsl_jax.evaluation.spec import TASK_KEYS, EvalSpec
 from cdfsl_jax.files import PathLike
 from cdfsl_jax.inference import fitted_file, given, records, runs, scoring, seen, sorting, streaming, testing
 from cdfsl_jax.inference.encoder import Encoder
-from cdfsl_jax.inference.fitted import FittedClassifier, Prediction, TwoChoices
+from cdfsl_jax.inference.fitted import FittedClassifier, Prediction
 from cdfsl_jax.inference.fitted_file import Fitted
 from cdfsl_jax.inference.given import Images
 from cdfsl_jax.inference.runs import Run

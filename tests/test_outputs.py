@@ -12,10 +12,11 @@ from tests import support
 
 
 @pytest.fixture
-def here(trained, tmp_path, monkeypatch):
+def here(trained, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(trained, "run")
     cdfsl_jax.export("run", "m.safetensors")
+    cdfsl_jax.fit("run", data / "test", "f.safetensors")
     safetensors.numpy.save_file({"weight": np.ones(2)}, "other.safetensors")
     np.savez("other.npz", precious=np.ones(2))
     for name in ("labels.csv", "README.md", "index.html", "paper.tex"):
@@ -32,6 +33,10 @@ def here(trained, tmp_path, monkeypatch):
         ("export m.safetensors --out ./m.safetensors", "is an input"),
         ("export m.safetensors --out run/encoder.safetensors", "the encoder of a run"),
         ("export run --out other.safetensors", "is not an exported encoder"),
+        ("export run --out f.safetensors", "is not an exported encoder"),
+        ("fit run --support . --out m.safetensors", "is not a fitted classifier"),
+        ("fit run --support . --out run/encoder.safetensors", "the encoder of a run"),
+        ("score f.safetensors --test . --out index.html", "is not a page of scores"),
         *(
             (f"report run --out {name}", "is not a report")
             for name in ("labels.csv", "README.md", "index.html", "paper.tex")
@@ -48,7 +53,9 @@ def test_nothing_else_is_replaced(command, here, arguments, words):
 @pytest.mark.usefixtures("here")
 def test_each_command_may_replace_its_own_output(command, data):
     reports = (f"report run --out out{ending}" for ending in (".html", ".md", ".csv", ".tex"))
-    for arguments in (f"embed run {data}/test --out out.npz", "export run --out out.safetensors", *reports):
+    fitting = f"fit run --support {data}/test --out f.safetensors", "score f.safetensors --test new --out s.html"
+    support.write_classes(Path("new"), "jk", 2, seed=9)
+    for arguments in (f"embed run {data}/test --out out.npz", "export run --out out.safetensors", *reports, *fitting):
         assert [command(*arguments.split()).code for _ in range(2)] == [0, 0]
 
 

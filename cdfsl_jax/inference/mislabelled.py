@@ -8,7 +8,7 @@ from scipy import special
 
 from cdfsl_jax.inference.validation import HeldOut, Labels
 
-_ODDS = 3.0  # of the likeliest class against the given one
+_ODDS = 5.0  # of the likeliest class against the given one
 
 
 class Suspect(NamedTuple):

@@ -14,9 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import jaxpr_as_fun
 
-from cdfsl_jax import files, parallel
+from cdfsl_jax import files
 from cdfsl_jax.data.augment import Pixels
 from cdfsl_jax.data.framing import CENTRE, Framing
 from cdfsl_jax.data.images import read_image
@@ -24,6 +23,7 @@ from cdfsl_jax.errors import UserError, require
 from cdfsl_jax.features.readouts import FrozenEncoder, Readout
 from cdfsl_jax.inference.encoder import Encoder
 from cdfsl_jax.inference.fitted import FittedClassifier
+from cdfsl_jax.inference.plain_programs import plain
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when ONNX Runtime starts
 try:
@@ -35,7 +35,7 @@ except ModuleNotFoundError as error:
 
 _OPSET, _IR_VERSION = 21, 10
 _MOST_BYTES = 2**31 - 2**24  # of a protocol buffer, less room for the graph
-_TOLERANCE = 1e-3
+_TOLERANCE = 0.02  # of the output's length, on a trial picture
 _LIKE_PILLOW = {
     "bicubic": 'mode = "cubic", cubic_coeff_a = -0.5, antialias = 1, exclude_outside = 1',
     "bilinear": 'mode = "linear", antialias = 1, exclude_outside = 1',
@@ -89,19 +89,15 @@ def _write(
     except Exception as error:  # the converter and the runtime each have many kinds
         raise UserError(f"This model cannot be converted to ONNX: {str(error).strip()[:300]}") from error
     gap = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-12)
-    require(
-        gap < _TOLERANCE * 50, f"This model cannot be converted to ONNX: its {output} come out {gap:.0%} different."
-    )
+    require(gap < _TOLERANCE, f"This model cannot be converted to ONNX: its {output} come out {gap:.0%} different.")
     files.write(out, content)
 
 
 def _converted(function: Callable[[Pixels], Array], framed: np.ndarray) -> Any:
-    """Traced first, so that the converter meets JAX's primitives, and not its own stand-ins for NumPy's functions."""
-    with parallel.standing_in(jax.devices("cpu")[:1] * 2, None):  # a lone CPU would stack its maps
-        program = jax.make_jaxpr(function)(framed)
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    for name in ("jax2onnx", "onnx_ir"):  # they warn of plug-ins for other libraries, and of each untyped value
+        logging.getLogger(name).setLevel(logging.ERROR)
     given = [jax.ShapeDtypeStruct(framed.shape, framed.dtype)]
-    return jax2onnx.to_onnx(jaxpr_as_fun(program), given, opset=_OPSET, input_names=["framed"], output_names=["row"])
+    return jax2onnx.to_onnx(plain(function, framed), given, opset=_OPSET, input_names=["framed"], output_names=["row"])
 
 
 def _over_a_batch(converted: Any, framing: Framing, output: str, width: int) -> Any:
@@ -110,9 +106,12 @@ def _over_a_batch(converted: Any, framing: Framing, output: str, width: int) -> 
         cdfsl (uint8[batch, height, width, 3] images) => (float[batch, {width}] {output}) {{
             second_axis = Constant <value_ints = [1]> ()
             pictures = Unsqueeze (images, second_axis)
-            rows = Scan <num_scan_inputs = 1, body = each (uint8[1, height, width, 3] picture) => (float[1, {width}] row) {{
-                {_framing_nodes(framing)}
-            }}> (pictures)
+            rows = Scan <
+                num_scan_inputs = 1,
+                body = each (uint8[1, height, width, 3] picture) => (float[1, {width}] row) {{
+                    {_framing_nodes(framing)}
+                }}
+            > (pictures)
             {output} = Squeeze (rows, second_axis)
         }}
     """)
@@ -126,23 +125,24 @@ def _over_a_batch(converted: Any, framing: Framing, output: str, width: int) -> 
 
 
 def _framing_nodes(framing: Framing) -> str:
-    """From `picture` to `framed`, as `framing.frame` does it."""
-    square = f"square = Constant <value_ints = [{framing.size}, {framing.size}]> ()"
-    resize = f"Resize <axes = [1, 2], {_LIKE_PILLOW[framing.interpolation]}>"
-    if framing.fit != CENTRE:
-        return f"{square} framed = {resize} (picture, , , square)"
-    return f"""
-        {square}
+    """From `picture` to `framed`, as `framing.frame` does it. Like Pillow, it rounds the widths' pass first."""
+    centred = f"""
         short_side = Constant <value_int = {framing.short_side}> ()
-        two = Constant <value_int = 2> ()
-        spatial_axes = Constant <value_ints = [1, 2]> ()
         lengths = Shape <start = 1, end = 3> (picture)
         shortest = ReduceMin (lengths)
         stretched = Mul (lengths, short_side)
         scaled = Div (stretched, shortest)
-        resized = {resize} (picture, , , scaled)
+    """
+    return f"""
+        square = Constant <value_ints = [{framing.size}, {framing.size}]> ()
+        {centred if framing.fit == CENTRE else "scaled = Identity (square)"}
+        new_height, new_width = Split <num_outputs = 2> (scaled)
+        narrowed = Resize <axes = [2], {_LIKE_PILLOW[framing.interpolation]}> (picture, , , new_width)
+        resized = Resize <axes = [1], {_LIKE_PILLOW[framing.interpolation]}> (narrowed, , , new_height)
+        two = Constant <value_int = 2> ()
         spare = Sub (scaled, square)
         starts = Div (spare, two)
         ends = Add (starts, square)
+        spatial_axes = Constant <value_ints = [1, 2]> ()
         framed = Slice (resized, starts, ends, spatial_axes)
     """
