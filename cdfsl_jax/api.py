@@ -20,7 +20,7 @@ from cdfsl_jax.classifiers.choosing import Choice
 from cdfsl_jax.data import cache, labels, sources, splits
 from cdfsl_jax.data.cache import ImageSet
 from cdfsl_jax.data.listing import Listing
-from cdfsl_jax.errors import abridged, build, require
+from cdfsl_jax.errors import UserError, abridged, build, require
 from cdfsl_jax.evaluation.spec import TASK_KEYS, EvalSpec
 from cdfsl_jax.files import PathLike
 from cdfsl_jax.inference import fitted_file, given, records, runs, scoring, seen, sorting, streaming, testing
@@ -80,8 +80,9 @@ def export(run: Run, out: PathLike, classifier: Choice | None = None) -> None:
     outputs.check(out, outputs.EXPORT, [run])
     if PurePath(out).suffix.lower() != ".onnx":
         require(classifier is None, "--classifier is for an .onnx file. A .safetensors file serves every classifier.")
-        require(isinstance(run, str | os.PathLike), "To export a run as .safetensors, give its path or its name.")
-        return records.export(os.fspath(run), out)  # type: ignore[arg-type]
+        if isinstance(run, Encoder | FittedClassifier):
+            raise UserError("To export a run as .safetensors, give its path or its name.")
+        return records.export(run, out)
     from cdfsl_jax.inference import onnx_file  # an extra
 
     if fitted_file.is_fitted(run):

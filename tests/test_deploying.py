@@ -22,7 +22,6 @@ from cdfsl_jax.classifiers import Centroid, Classifier
 from cdfsl_jax.data import label_tables
 from cdfsl_jax.inference import fitted_file, sorting
 from cdfsl_jax.reporting import tables
-from tests import support
 from tests.test_classifiers import OWN
 
 
@@ -258,3 +257,15 @@ def test_unsafe_places_are_refused_before_any_image_is_sorted(command, here, tra
 def test_a_label_survives_its_table(tmp_path, label):
     (tmp_path / "t.csv").write_text(tables.csv_line(["path", "label"]) + tables.csv_line(["a.png", label]))
     assert label_tables.parse(tmp_path / "t.csv").entries()[0].label == label
+
+
+def test_lookalikes_that_differ_in_a_detail_are_not_taken_for_copies_of_the_examples(trained, tmp_path):
+    form = np.asarray(Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8)).resize((24, 24)))
+    for number in range(16):
+        filled, folder = form.copy(), tmp_path / ("few" if number < 2 else "rest") / "ab"[number % 2]
+        filled[2 + 5 * (number // 4), 2 + 5 * (number % 4)] ^= 128
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(filled).save(folder / f"{number}.png")
+    shutil.copy(tmp_path / "few/a/0.png", tmp_path / "rest/a")
+    found = cdfsl_jax.score(cdfsl_jax.fit(trained, tmp_path / "few"), tmp_path / "rest")
+    assert found["images"] >= 12 and found["left_out"]["copies_of_examples"] >= 1

@@ -88,6 +88,13 @@ def test_a_second_command_embeds_nothing_and_says_the_same(command, trained, ima
         second.refused("2 pages after an image's first", "broken.png: empty")
 
 
+def test_commands_and_classifiers_that_read_the_same_features_share_them(encoder, images, embedded):
+    cdfsl_jax.embed(encoder, images, "centroid")
+    for classifier in ("cued", "ridge", "tim"):
+        cdfsl_jax.predict(encoder, images, images, classifier)
+    assert embedded() == 50
+
+
 @pytest.mark.parametrize("settled", [0, 10**12])
 def test_a_rewritten_file_is_noticed_with_its_size_and_time_kept(encoder, tmp_path, monkeypatch, settled):
     monkeypatch.setattr(feature_cache, "_SETTLED_NANOSECONDS", settled)

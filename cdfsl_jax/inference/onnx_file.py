@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from PIL import Image
 
 from cdfsl_jax import files
 from cdfsl_jax.data.augment import Pixels
@@ -35,7 +36,7 @@ except ModuleNotFoundError as error:
 
 _OPSET, _IR_VERSION = 21, 10
 _MOST_BYTES = 2**31 - 2**24  # of a protocol buffer, less room for the graph
-_TOLERANCE = 0.02  # of the output's length, on a trial picture
+_TOLERANCE = 0.01  # of the output's length, on a trial picture
 _LIKE_PILLOW = {
     "bicubic": 'mode = "cubic", cubic_coeff_a = -0.5, antialias = 1, exclude_outside = 1',
     "bilinear": 'mode = "linear", antialias = 1, exclude_outside = 1',
@@ -55,18 +56,20 @@ def write_classifier(fitted: FittedClassifier, out: files.PathLike) -> None:
         "cannot be exported. Fit another classifier.",
     )
     require(len(fitted.classes) > 1, "A classifier of one class has no probabilities to export. Add a class.")
-    frozen, readout = _in_float32(fitted.encoder), fitted.readout
+    frozen, readout, state = _in_float32(fitted.encoder), fitted.readout, jax.device_put(fitted.state)
     solver = fitted.classifier.bind(frozen, max(fitted.class_sizes.values()))
 
     def probabilities(pixels: Pixels) -> Array:
-        return jax.nn.softmax(fitted.scale * solver.logits(fitted.state, solver.prepare(readout(frozen, pixels))))
+        return jax.nn.softmax(fitted.scale * solver.logits(state, solver.prepare(readout(frozen, pixels))))
 
     about = {"classes": json.dumps(fitted.classes), "classifier": fitted.classifier.label}
     _write(probabilities, fitted.encoder, "probabilities", about, out)
 
 
 def _in_float32(encoder: Encoder) -> FrozenEncoder:
-    return encoder.frozen.replace(model=dataclasses.replace(encoder.model, precision="float32"))
+    """With JAX's arrays: a network's `+=` would change NumPy's in place."""
+    model = dataclasses.replace(encoder.model, precision="float32")
+    return jax.device_put(encoder.frozen.replace(model=model))
 
 
 def _write(
@@ -78,7 +81,8 @@ def _write(
     )
     size = sum(array.nbytes for array in jax.tree.leaves(encoder.frozen))
     require(size < _MOST_BYTES, f"An ONNX file holds 2 GB, and this model has {size / 2**30:.1f}.")
-    picture = np.random.default_rng(0).integers(0, 256, (7, 9, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    colours = np.random.default_rng(0).integers(0, 256, (7, 9, 3), np.uint8)
+    picture = np.asarray(Image.fromarray(colours).resize((framing.short_side,) * 2))  # so that framing rounds nothing
     framed = read_image(picture, framing)[None]
     expected = np.asarray(jax.jit(jax.default_matmul_precision("highest")(function))(framed))
     try:
@@ -118,14 +122,15 @@ def _over_a_batch(converted: Any, framing: Framing, output: str, width: int) -> 
     model.producer_name, model.producer_version = "cdfsl-jax", metadata.version("cdfsl-jax")
     (body,) = (field.g for node in model.graph.node for field in node.attribute if field.name == "body")
     body.node.extend(converted.graph.node)
-    body.initializer.extend(converted.graph.initializer)
+    used = {name for node in body.node for name in node.input}  # ONNX Runtime would warn of each of the others
+    body.initializer.extend(tensor for tensor in converted.graph.initializer if tensor.name in used)
     model.functions.extend(converted.functions)
     model.opset_import.extend(entry for entry in converted.opset_import if entry.domain)
     return model
 
 
 def _framing_nodes(framing: Framing) -> str:
-    """From `picture` to `framed`, as `framing.frame` does it. Like Pillow, it rounds the widths' pass first."""
+    """From `picture` to `framed`, as `framing.frame` does it, up to the rounding between its two passes."""
     centred = f"""
         short_side = Constant <value_int = {framing.short_side}> ()
         lengths = Shape <start = 1, end = 3> (picture)
@@ -136,9 +141,7 @@ def _framing_nodes(framing: Framing) -> str:
     return f"""
         square = Constant <value_ints = [{framing.size}, {framing.size}]> ()
         {centred if framing.fit == CENTRE else "scaled = Identity (square)"}
-        new_height, new_width = Split <num_outputs = 2> (scaled)
-        narrowed = Resize <axes = [2], {_LIKE_PILLOW[framing.interpolation]}> (picture, , , new_width)
-        resized = Resize <axes = [1], {_LIKE_PILLOW[framing.interpolation]}> (narrowed, , , new_height)
+        resized = Resize <axes = [1, 2], {_LIKE_PILLOW[framing.interpolation]}> (picture, , , scaled)
         two = Constant <value_int = 2> ()
         spare = Sub (scaled, square)
         starts = Div (spare, two)

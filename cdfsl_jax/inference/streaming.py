@@ -15,7 +15,7 @@ from cdfsl_jax.data.images import BrokenImage, Framing, read_image
 from cdfsl_jax.data.listing import Listing, naming
 from cdfsl_jax.errors import require
 from cdfsl_jax.features import embedding
-from cdfsl_jax.features.readouts import Readout
+from cdfsl_jax.features.readouts import Readout, WithCues
 from cdfsl_jax.inference import feature_cache
 from cdfsl_jax.inference.encoder import Encoder
 from cdfsl_jax.inference.feature_cache import KEY_BYTES, Entry, FeatureCache
@@ -45,7 +45,14 @@ def batch_size(output: Any) -> int:
 
 
 def read_out(encoder: Encoder, readout: Readout, listing: Listing, on_broken: OnBroken) -> Iterator[Batch]:
-    """The readable images, in order."""
+    """The readable images, in order. The cues cost little, so all commands read them, and share their entries."""
+    if isinstance(readout, WithCues):
+        return _read_out(encoder, readout, listing, on_broken)
+    cued = WithCues(readout)
+    return (batch._replace(output=cued.vectors(batch.output)) for batch in _read_out(encoder, cued, listing, on_broken))
+
+
+def _read_out(encoder: Encoder, readout: Readout, listing: Listing, on_broken: OnBroken) -> Iterator[Batch]:
     tally = collections.Counter[str]()
     with contextlib.closing(FeatureCache(encoder, readout)) as cache:
         parts = _parts(len(listing.names), batch_size(cache.layout))

@@ -89,13 +89,14 @@ def _copies_of_examples(
 
 def _figures(pairs: collections.Counter[tuple[str, str]], classes: list[str]) -> dict[str, Any]:
     """From the counts of true class and guess. Images of classes that the classifier lacks are in no accuracy."""
-    sizes = collections.Counter[str]()
+    known, sizes = set(classes), collections.Counter[str]()
     for (truth, _), count in pairs.items():
         sizes[truth] += count
     tested = [name for name in classes if sizes[name]]
     right, counts = np.array([(pairs[name, name], sizes[name]) for name in tested]).T
     accuracy = right.sum() / counts.sum()
-    mistakes = sorted(((truth, guess) for truth, guess in pairs if truth != guess), key=lambda p: (-pairs[p], p))
+    mistakes = [(truth, guess) for truth, guess in pairs if truth != guess]
+    mistakes.sort(key=lambda pair: (pair[0] not in known, -pairs[pair], pair))
     return {
         "images": int(counts.sum()),
         **_in_per_cent("accuracy", accuracy, *statistics.wilson(accuracy, counts.sum())),
@@ -108,7 +109,7 @@ def _figures(pairs: collections.Counter[tuple[str, str]], classes: list[str]) ->
             {"label": truth, "predicted": guess, "images": pairs[truth, guess]} for truth, guess in mistakes
         ],
         "untested_classes": [name for name in classes if not sizes[name]],
-        "unknown_classes": {name: sizes[name] for name in sorted(set(sizes) - set(classes))},
+        "unknown_classes": {name: sizes[name] for name in sorted(set(sizes) - known)},
     }
 
 
