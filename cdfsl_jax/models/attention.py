@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 from cdfsl_jax.errors import require, require_known
 from cdfsl_jax.models import backbones
 from cdfsl_jax.models.backbones import ModelSpec
-from cdfsl_jax.models.network import BLOCKS, Activation
+from cdfsl_jax.models.network import BLOCKS, Activation, Features
 from cdfsl_jax.models.ops import Maps
 
 Layer = dict[str, Array]
@@ -112,14 +112,19 @@ def after_block(layers: Layers, mask: Mask, block: int, maps: Maps) -> Maps:
     return jnp.concatenate([support.reshape(-1, *maps.shape[1:]), queries])
 
 
-def distances(layers: Layers, model: ModelSpec, mask: Mask, last: Activation) -> Float[Array, "query way"]:
-    """Attention after the last block, then each query's mean squared difference from each prototype."""
+def distances(
+    layers: Layers, model: ModelSpec, mask: Mask, maps: Maps, features: Features
+) -> Float[Array, "query way"]:
+    """Attention on the last block's maps, then each query's mean squared difference from each prototype.
+
+    Only the `query` variant needs the queries' maps.
+    """
 
     def pooled(update: Array) -> Array:  # pooling is linear, so updates of maps add to the features
         return backbones.pool(model, Activation(update))
 
-    support_features, query_features = _split(backbones.pool(model, last), mask)
-    support, queries = _split(last.maps, mask)
+    support_features, query_features = _split(features, mask)
+    support, queries = _split(maps, mask)
     attended = attend_to_support(layers, BLOCKS[-1], support, mask)
     support_features += pooled(attended - support)
     gaps = query_features[:, None] - prototypes(support_features, mask)

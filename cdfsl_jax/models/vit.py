@@ -121,7 +121,9 @@ class _Part(nn.Module):
         if angles is not None:
             q, k = _rotate(q, angles), _rotate(k, angles)
         weights = jax.nn.softmax(self.product("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k))
-        return self.dense("out", self.product("bhqk,bkhd->bqhd", weights, v).reshape(readers.shape))
+        read = self.product("bhqk,bkhd->bqhd", weights, v).astype(self.dtype).reshape(-1, readers.shape[-1])
+        read = jax.lax.optimization_barrier(read)  # jax 0.10's GPU compiler fails to fuse that reshape into a product
+        return self.dense("out", read).reshape(readers.shape)
 
     @nn.nowrap
     def mlp(self, x: Tokens) -> Tokens:

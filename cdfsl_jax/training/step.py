@@ -110,7 +110,7 @@ def _total_loss(stage: Stage, step: Step, weights: Tree) -> tuple[Scalar, tuple[
     step = step._replace(encoder=encoder, heads={**step.heads, **weights["heads"]})
     for views in _passes(stage):
         outputs, encoder = _encode(stage, step, views)
-        features = {view: backbones.pool(step.model, output) for view, output in outputs.items()}
+        features = {view: parallel.split_rows(backbones.pool(step.model, last)) for view, last in outputs.items()}
         step = step._replace(outputs={**step.outputs, **outputs}, features={**step.features, **features})
     total, buffers = jnp.zeros(()), dict(step.buffers)
     metrics: dict[str, Scalar] = {}
@@ -148,5 +148,5 @@ def _encode(stage: Stage, step: Step, views: list[View]) -> tuple[dict[View, bac
     with rows.placed(layout.places()):
         last, encoder = backbones.run_training(step.model, step.encoder, images, key, step.progress, hook, frozen)
     arrays, structure = jax.tree.flatten(last)
-    outputs = map(structure.unflatten, zip(*map(layout.split, arrays), strict=True))
+    outputs = (jax.tree.unflatten(structure, own) for own in zip(*map(layout.split, arrays), strict=True))
     return dict(zip(views, outputs, strict=True)), encoder

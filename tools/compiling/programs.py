@@ -15,6 +15,7 @@ from cdfsl_jax.evaluation import episodes
 from cdfsl_jax.features import embedding, readouts, whitening
 from cdfsl_jax.models import backbones
 from cdfsl_jax.training import loop, step
+from cdfsl_jax.training.stage import Recipe, Stage
 
 Program = Callable[[], jax.stages.Traced]
 
@@ -42,16 +43,15 @@ def of(job: Job) -> dict[str, Program]:
     return programs | dict(_evaluation(made, state, job.test_images))
 
 
-def _training_step(recipe: Any, stage: Any, state: step.State, resident: int) -> jax.stages.Traced:
+def _training_step(recipe: Recipe, stage: Stage, state: step.State, resident: int) -> jax.stages.Traced:
     def drawn(size: int) -> step.Drawn:
         rows = jax.ShapeDtypeStruct((size,), np.int32)
         return step.Drawn(rows, rows, None if resident else _pixels(recipe.model, size))
 
     split = jax.ShapeDtypeStruct((resident, 3 * recipe.model.stored_size**2), np.uint8)
     inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0), tuple(drawn(each.size) for each in stage.samplers))
-    return loop.compiled_step(recipe, stage).trace(
-        state, dict.fromkeys(stage.splits, split) if resident else {}, inputs
-    )
+    splits = dict.fromkeys(stage.splits, split) if resident else {}
+    return loop.compiled_step(recipe, stage).trace(state, splits, inputs)
 
 
 def _evaluation(made: plan.Plan, state: step.State, images: int) -> Iterator[tuple[str, Program]]:
@@ -72,7 +72,7 @@ def _evaluation(made: plan.Plan, state: step.State, images: int) -> Iterator[tup
         return episodes.solve.trace(solver, items, members, 0, 0, task, episodes.chunking(solver, items, task))
 
     for classifier in made.classifiers:
-        yield f"embed {type(classifier.reads(frozen)).__name__}", partial(embed, classifier.reads(frozen))
+        yield f"embed {classifier.reads(frozen)}", partial(embed, classifier.reads(frozen))
         for task in made.evaluation.tasks(seed=0):
             yield f"episodes {classifier.label} {task.shot}-shot", partial(solve, classifier, task)
 
