@@ -188,7 +188,7 @@ def evaluate(
     if support is not None:
         _require_apart(**sets)
     tasks = scoring.fit_tasks(spec, "--query", *map(scoring.classes_of, sets.values())).tasks(seed)
-    if known := seen.count(run, sets["test"]):
+    if known := seen.count(encoder if isinstance(run, FittedClassifier) else run, sets["test"]):
         console.say(f"{known:,} of these {len(sets['test']):,} images were in training, which flatters the figures.")
     results = [result for result, _ in scoring.score_images(encoder, chosen, tasks, *sets.values())]
     data = {

@@ -61,6 +61,7 @@ def test_python_predicts_from_the_classifier_or_its_file_which_serve_as_runs(her
     assert expected == cdfsl_jax.predict(here, "rest") == cdfsl_jax.predict("f.safetensors", images="rest")
     assert expected == list(cdfsl_jax.load_fitted("f.safetensors").predict("rest"))
     for run in (here, "f.safetensors"):
+        assert cdfsl_jax.evaluate(run, "rest")["results"] == cdfsl_jax.evaluate(trained, "rest")["results"]
         assert cdfsl_jax.predict(run, "few", "rest", "adapted-ridge") == cdfsl_jax.predict(
             trained, "few", "rest", "adapted-ridge"
         )

@@ -158,13 +158,15 @@ def test_an_edited_readout_of_ones_own_is_noticed(encoder, images, embedded):
     assert_equal((twice, again), (2 * once, 2 * once))
 
 
-@pytest.mark.parametrize("damage", ["values", "garbage", "cut", "table", "folder"])
+@pytest.mark.parametrize("damage", ["values", "garbage", "cut", "table", "schema", "folder"])
 def test_damage_costs_time_alone(encoder, images, embedded, file, damage):
     expected = read(encoder, images)
     if damage in ("values", "table"):
         change = "UPDATE entries SET value = zeroblob(length(value))", "ALTER TABLE entries RENAME value TO other"
         with contextlib.closing(sqlite3.connect(file)) as database, database:
             database.execute(change[damage == "table"])
+    elif damage == "schema":
+        file.write_bytes(file.read_bytes().replace(b"CREATE TABLE", b"CREATE \xffABLE"))
     elif damage == "folder":
         file.unlink()
         file.mkdir()

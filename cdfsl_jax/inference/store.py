@@ -48,9 +48,10 @@ class Store:
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """The intact ones of up to 999 entries."""
-        query = f"SELECT key, checksum, value FROM entries WHERE key IN ({','.join('?' * len(keys))})"
+        columns = "CAST(key AS BLOB), checksum, CAST(value AS BLOB)"  # damage can change a type
+        query = f"SELECT {columns} FROM entries WHERE key IN ({','.join('?' * len(keys))})"
         rows = self._transact(lambda database: database.execute(query, keys).fetchall()) or []
-        return {key: value for key, sum_, value in rows if isinstance(value, bytes) and sum_ == _checksum(key, value)}
+        return {key: value for key, checksum, value in rows if key and value and checksum == _checksum(key, value)}
 
     def put(self, entries: Mapping[bytes, bytes]) -> None:
         """Adds all of them, or none if they do not fit."""
@@ -92,9 +93,10 @@ class Store:
             self._connection = self._connection or self._connect()
             with self._connection as database:
                 return work(database)
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # the last: SQLite quotes a damaged schema
             self.close()
-            damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE and not self._replaced
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+            damaged = code in _DAMAGE and not isinstance(error, OSError) and not self._replaced
             self._usable = self._replaced = damaged
             outcome = "It starts again" if damaged else "Going on without it"
             console.say(f"Cannot use the cache {self._file}: {error}. {outcome}.")
