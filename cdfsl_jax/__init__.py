@@ -8,32 +8,44 @@ from cdfsl_jax.errors import UserError
 if TYPE_CHECKING:
     from cdfsl_jax.api import (
         Encoder,
+        FittedClassifier,
         Prediction,
         Trained,
         embed,
         evaluate,
         evaluate_features,
         export,
+        fit,
         load,
+        load_fitted,
         predict,
         report,
+        score,
+        sort_into,
         train,
     )
     from cdfsl_jax.estimator import FewShotClassifier
+    from cdfsl_jax.inference.fitted import TwoChoices
 
 __all__ = [
     "Encoder",
     "FewShotClassifier",
+    "FittedClassifier",
     "Prediction",
     "Trained",
+    "TwoChoices",
     "UserError",
     "embed",
     "evaluate",
     "evaluate_features",
     "export",
+    "fit",
     "load",
+    "load_fitted",
     "predict",
     "report",
+    "score",
+    "sort_into",
     "train",
 ]
 
@@ -42,4 +54,5 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that a command pays only for the libraries that it needs."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'estimator' if name == 'FewShotClassifier' else 'api'}"), name)
+    module = {"FewShotClassifier": "estimator", "TwoChoices": "inference.fitted"}.get(name, "api")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
