@@ -79,7 +79,17 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     predict.add_argument("--json", action="store_true", help="print JSON, with the labels exactly as they are")
     export.add_argument("--out", required=True, metavar="FILE.safetensors")
 
-    for shared in (evaluate, embed, predict):
+    suggest = command("suggest", "Choose the images to label next. Prints path,label with the labels empty.")
+    label = command("label", "Label a folder's images on a local page.")
+    for shared in (suggest, label):
+        shared.add_argument("run", metavar="RUN", help=_RUN_HELP)
+        shared.add_argument("folder", metavar="DIR")
+    suggest.add_argument("--count", type=int, help="how many. Default: 25")
+    suggest.add_argument("--labels", metavar="FILE.csv", help="the labels so far")
+    label.add_argument("--labels", required=True, metavar="FILE.csv", help="the labels so far, and where new ones go")
+    label.add_argument("--port", type=int, help="default: any free one")
+
+    for shared in (evaluate, embed, predict, suggest, label):
         seeing = shared.add_argument_group("how images are seen. Default: as the run has it")
         seeing.add_argument("--framing", choices=("whole", "centre"), help="centre is a published model's own crop")
         seeing.add_argument("--bands", metavar="4,3,2", help="the red, green and blue of many-band images")

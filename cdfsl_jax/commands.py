@@ -38,6 +38,8 @@ def _run(options: Namespace) -> int:
         "eval": _evaluate,
         "embed": _embed,
         "predict": _predict,
+        "suggest": _suggest,
+        "label": _label,
         "export": _export,
         "report": _report,
     }
@@ -173,6 +175,20 @@ def _print_json(predictions: Iterable[Prediction], marks: dict[str, bool]) -> No
     for number, prediction in enumerate(predictions):
         sys.stdout.write(f"{',' if number else ''}\n{json.dumps(prediction._asdict() | marks)}")
     print("\n]", flush=True)
+
+
+def _suggest(options: Namespace) -> int:
+    from cdfsl_jax.labelling import commands
+
+    broken = _BrokenFiles()
+    commands.suggest(_viewed(options), options.folder, options.count, options.labels, broken)
+    return broken.count
+
+
+def _label(options: Namespace) -> None:
+    from cdfsl_jax.labelling import commands
+
+    commands.label(_viewed(options), options.folder, options.labels, options.port, _BrokenFiles())
 
 
 def _export(options: Namespace) -> None:
