@@ -1,0 +1,1 @@
+"""Choosing the images to label, and the local page on which to label them."""

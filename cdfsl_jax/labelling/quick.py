@@ -1,0 +1,23 @@
+"""A nearest-mean classifier in NumPy. It refits in milliseconds, where JAX would compile for each number of labels."""
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from cdfsl_jax.inference import validation
+
+Units = Float[np.ndarray, "n dim"]
+Places = Int[np.ndarray, "chosen"]
+
+
+def unit(vectors: ArrayLike) -> Units:
+    rows = np.asarray(vectors, np.float32)
+    return rows / np.maximum(np.sqrt(np.einsum("nd,nd->n", rows, rows)), 1e-12)[:, None]
+
+
+def logits(examples: Units, labels: Int[np.ndarray, "n"], queries: Units) -> Float[np.ndarray, "queries way"]:
+    """`labels` count from 0, and there are at least two classes."""
+    targets = np.eye(labels.max() + 1, dtype=np.float32)[labels]
+    directions = unit(targets.T @ examples)
+    scale = validation.logit_scale(examples @ directions.T, labels, None)
+    return scale * (queries @ directions.T)
