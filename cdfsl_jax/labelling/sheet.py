@@ -1,5 +1,6 @@
 """The user's table of labels, changed one row at a time. All other rows stay as they are, to the byte."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -15,6 +16,8 @@ from cdfsl_jax.errors import UserError, require
 from cdfsl_jax.reporting import tables
 
 HEADER = ("path", "label")
+
+_TRIED_ALONE = 10
 
 
 def identities(paths: Sequence[str]) -> list[str]:
@@ -150,11 +153,14 @@ def _lines(text: str, table: LabelTable) -> list[_Line]:
 def _located(table: LabelTable, entries: Sequence[Entry]) -> tuple[Path, list[str]]:
     """The folder that the paths start from, and each entry's file. Only a labelled one has to exist."""
     labelled = [entry for entry in entries if entry.label]
-    try:
-        known, paths = entries, table_listings.located(table, entries)
-    except UserError:
-        known, paths = labelled, table_listings.located(table, labelled)
-    found, start = dict(zip(known, paths, strict=True)), Path(table.file).parent
+    found = dict(zip(labelled, table_listings.located(table, labelled), strict=True))
+    blank = [entry for entry in entries if not entry.label]
+    # Where one of the rows without a label names no file, a few others still show where the paths start.
+    for some in [entries, *([entry] for entry in blank[:_TRIED_ALONE])] if blank else ():
+        with contextlib.suppress(UserError):
+            found |= dict(zip(some, table_listings.located(table, some), strict=True)) | found
+            break
+    start = Path(table.file).parent
     for entry, path in found.items():
         if not (written := Path(entry.path.replace("\\", "/") if "\\" not in path else entry.path)).is_absolute():
             start = Path(path).parents[len(written.parts) - 1]
