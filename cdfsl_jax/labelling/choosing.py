@@ -16,6 +16,7 @@ from cdfsl_jax.labelling.quick import Places, Units, unit
 _SAMPLE, _BATCH = 3_000, 500  # images that are compared with each other, and the most that are chosen among them
 _SHRINKAGE = 10  # of the whitening, in mean eigenvalues
 _NEIGHBOURS, _SWEEPS = 4, 2
+_LEAST_DOUBT = 0.2
 
 
 def batches(
@@ -32,17 +33,20 @@ def batches(
         size = min(end - len(taken) if len(taken) < end else len(taken) - end + count, _BATCH, len(sample))
         images = vectors[sample]
         similarities, covered = _similarities(images, vectors[taken], rng)
-        chosen = sample[_Cover(similarities, covered, _needs(images, vectors, labels)).best(size)]
+        needs = _needs(images, vectors, labels) * (1 - covered)  # unlike all that are known: perhaps a new class
+        chosen = sample[_Cover(similarities, covered, needs).best(size)]
         taken = np.concatenate([taken, chosen])
         yield chosen
 
 
 def _needs(images: Units, vectors: Units, labels: Mapping[int, str]) -> Float[np.ndarray, "n"]:
-    """An image matters the more, the fewer labels its likely class has."""
+    """An image matters the more, the fewer labels its likely class has, and the closer its two likeliest are."""
     _, classes, sizes = np.unique(list(labels.values()), return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         return np.ones(len(images))
-    return special.softmax(quick.logits(vectors[list(labels)], classes, images), 1) @ (1 / sizes)
+    probabilities = special.softmax(quick.logits(vectors[list(labels)], classes, images), 1)
+    second, first = np.sort(probabilities, 1)[:, -2:].T
+    return probabilities @ (1 / sizes) * (_LEAST_DOUBT + 1 - (first - second))
 
 
 def _similarities(
