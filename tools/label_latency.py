@@ -54,13 +54,17 @@ def main():
     known = images.select(np.random.default_rng(0).permutation(len(images.names))[: options.labelled].tolist())
     with tempfile.TemporaryDirectory() as scratch:
         table = Path(scratch, "labels.csv")
-        table.write_text(tables.to_csv(tables.Table("", ["path", "label"], [*zip(known.names, known.labels, strict=True)])))
+        table.write_text(
+            tables.to_csv(tables.Table("", ["path", "label"], [*zip(known.names, known.labels, strict=True)]))
+        )
         with api.page(options.run, options.folder, table) as (server, address):
             threading.Thread(target=server.serve_forever, daemon=True).start()
             times, settling = press(address, options.presses)
             server.shutdown()
     median, most = np.percentile(times, [50, 95])
-    print(f"{images.counts()}: median {median:.0f} ms, 95% {most:.0f}, longest {max(times):.0f}. Settled in {settling:.1f} s.")
+    print(
+        f"{images.counts()}: median {median:.0f} ms, 95% {most:.0f}, longest {max(times):.0f}. Settled in {settling:.1f} s."
+    )
 
 
 if __name__ == "__main__":
