@@ -22,7 +22,8 @@ from cdfsl_jax.reporting import tables
 FLAGS = [f"--disable-{name}" for name in ("gpu", "quic", "background-networking", "component-update", "sync")]
 PRESS = """key => new Promise(done => {
     const began = performance.now(), progress = document.getElementById("progress"), before = progress.textContent;
-    const check = () => progress.textContent === before ? requestAnimationFrame(check) : done(performance.now() - began);
+    const check = () =>
+        progress.textContent === before ? requestAnimationFrame(check) : done(performance.now() - began);
     document.body.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
     check();
 })"""
@@ -62,9 +63,8 @@ def main():
             times, settling = press(address, options.presses)
             server.shutdown()
     median, most = np.percentile(times, [50, 95])
-    print(
-        f"{images.counts()}: median {median:.0f} ms, 95% {most:.0f}, longest {max(times):.0f}. Settled in {settling:.1f} s."
-    )
+    print(f"{images.counts()}: median {median:.0f} ms, 95% within {most:.0f}, longest {max(times):.0f}.")
+    print(f"Settled {settling:.1f} s after the last label.")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class Collection:
         readable, items = streaming.read_out_all(self.encoder, self._readout, listing, self._on_broken)
         wanted = set(paths)
         rows = np.flatnonzero([name in wanted for name in readable.names])
-        added, items = [readable.names[row] for row in rows], embedding.select(items, rows)
+        added, items = [readable.names[row] for row in rows.tolist()], embedding.select(items, rows)
         self.items = embedding.join([self.items, items])
         self.listing = dataclasses.replace(self.listing, names=[*self.listing.names, *added])
         self._places |= {image: place for place, image in enumerate(added, len(self.identities))}

@@ -130,7 +130,7 @@ class Sheet:
         require_writable(self.file)
         with files.replacing(self.file) as scratch, scratch.open("wb") as file:
             shutil.copymode(self.file, scratch)
-            file.write(content)  # type: ignore[arg-type]
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
             file.close()
