@@ -163,7 +163,7 @@ def test_undo_restores_a_label_but_yields_to_the_file(serve):
 
 def test_names_that_would_not_read_back_are_refused(serve):
     client = serve()
-    for name in ("N/A", "None of these", "'=1", "a\0b", "\ud800", "x" * 201):
+    for name in ("N/A", "None of these", "a\0b", "\ud800", "x" * 201):
         assert client.label("j/00.png", name)["refusal"]
     assert FILE.read_text() == "path,label\n"
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from threadpoolctl import threadpool_limits
+
 from cdfsl_jax import console, files, runtime
 from cdfsl_jax.data import folders, label_tables, sources
 from cdfsl_jax.data.listing import Listing
@@ -96,5 +98,9 @@ def page(
         if (reading := images.encoder.reading) != encoder.reading:
             low, high = reading.integer_range or reading.float_range
             console.say(f"For predict to read these deep images as the page does, give it --range={low:g},{high:g}.")
-        with Workspace(images, table) as work, server.serving_page(work, listener) as ready:
+        with (
+            threadpool_limits(1, "blas"),  # or a label would queue for the threads that the next suggestions are using
+            Workspace(images, table) as work,
+            server.serving_page(work, listener) as ready,
+        ):
             yield ready
