@@ -107,3 +107,12 @@ def test_a_private_file_stays_private():
     FILE.chmod(0o600)
     write(Sheet(FILE), "scans/a.png", "cat")
     assert FILE.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("path", [" spaced/e.png", "'=quoted/e.png", "=formula/e.png"])
+def test_an_odd_path_reads_back(path):
+    Path(path).parent.mkdir()
+    Path(path).touch()
+    FILE.write_text("path,label\n")
+    write(Sheet(FILE), path, "cat")
+    assert read() == {"e": "cat"}
