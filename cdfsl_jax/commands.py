@@ -45,6 +45,8 @@ def _run(options: Namespace) -> int:
         "score": _score,
         "embed": _embed,
         "predict": _predict,
+        "suggest": _suggest,
+        "label": _label,
         "export": _export,
         "report": _report,
     }
@@ -226,6 +228,20 @@ def _print_json(predictions: Iterable[TwoChoices], fields: Sequence[str], marks:
     for number, prediction in enumerate(predictions):
         sys.stdout.write(f"{',' if number else ''}\n{json.dumps(dict(zip(fields, prediction, strict=False)) | marks)}")
     print("\n]", flush=True)
+
+
+def _suggest(options: Namespace) -> int:
+    from cdfsl_jax.labelling import commands
+
+    broken = _BrokenFiles()
+    commands.suggest(_viewed(options), options.folder, options.count, options.labels, broken)
+    return broken.count
+
+
+def _label(options: Namespace) -> None:
+    from cdfsl_jax.labelling import commands
+
+    commands.label(_viewed(options), options.folder, options.labels, options.port, _BrokenFiles())
 
 
 def _export(options: Namespace) -> None:
