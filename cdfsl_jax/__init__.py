@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         FittedClassifier,
         Prediction,
         Trained,
+        adapt,
         embed,
         evaluate,
         evaluate_features,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     )
     from cdfsl_jax.estimator import FewShotClassifier
     from cdfsl_jax.inference.fitted import TwoChoices
+    from cdfsl_jax.labelling.api import label, suggest
 
 __all__ = [
     "Encoder",
@@ -35,24 +37,28 @@ __all__ = [
     "Trained",
     "TwoChoices",
     "UserError",
+    "adapt",
     "embed",
     "evaluate",
     "evaluate_features",
     "export",
     "fit",
+    "label",
     "load",
     "load_fitted",
     "predict",
     "report",
     "score",
     "sort_into",
+    "suggest",
     "train",
 ]
+_MODULES = {"FewShotClassifier": "estimator", "TwoChoices": "inference.fitted"}
+_MODULES |= {"label": "labelling.api", "suggest": "labelling.api"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that a command pays only for the libraries that it needs."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"FewShotClassifier": "estimator", "TwoChoices": "inference.fitted"}.get(name, "api")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)

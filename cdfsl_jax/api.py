@@ -57,6 +57,16 @@ def train(
     return Trained(os.fspath(folder), results)
 
 
+def adapt(
+    model: PathLike, images: PathLike, workdir: PathLike | None = None, overrides: Mapping[str, Any] | None = None
+) -> Trained:
+    """Fits a pretrained encoder's features to a folder of unlabelled images. `overrides` are config keys."""
+    keys = {"model.pretrained": os.fspath(model), "data.unlabelled": os.fspath(images)}
+    for key in keys.keys() & (overrides or {}).keys():
+        raise UserError(f"{key} is given twice: it is an argument of adapt.")
+    return train("adapt:folders", {**keys, **(overrides or {})}, workdir)
+
+
 def load(
     run: Run,
     *,

@@ -9,6 +9,7 @@ from importlib import metadata
 
 from cdfsl_jax.errors import UserError, require, require_known
 
+_CONFIGURED = ("train", "adapt")
 _RUN_HELP = "a work directory, an exported or fitted file, or a pretrained model such as facebook/dinov2-small"
 _CLASSIFIER_HELP = (
     "cued, centroid, cosine, matching, ridge or logistic; the transductive bdcspn, laplacianshot, tim or ptmap; or "
@@ -44,9 +45,14 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     train = command("train", "Train an encoder, or resume. Set any config key with --config.KEY=VALUE.")
     train.add_argument("name", nargs="?", metavar="CONFIG", help="a name or file, with presets: ssl:folders,small")
     train.add_argument("--config", help="the same, as an option")
-    train.add_argument("--workdir", help="a folder or bucket path. Default: under runs/, named from the config")
     train.add_argument("--stage-cache", metavar="DIR", help="share finished stages with other runs through DIR")
     train.add_argument("--print-config", action="store_true", help="list the config's keys and values, and stop")
+
+    adapt = command("adapt", "Fit a pretrained encoder to unlabelled images. Set keys with --config.KEY=VALUE.")
+    adapt.add_argument("model", metavar="MODEL", help=_RUN_HELP)
+    adapt.add_argument("folder", metavar="DIR", help="unlabelled images of your domain, at any depth")
+    for shared in (train, adapt):
+        shared.add_argument("--workdir", help="a folder or bucket path. Default: under runs/, named from the command")
 
     evaluate = command("eval", "Measure few-shot accuracy over many episodes.")
     evaluate.add_argument("run", nargs="?", metavar="RUN", help=_RUN_HELP)
@@ -59,7 +65,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         evaluate.add_argument(f"--{name}", type=int, help=f"default: the run's, or {default}")
     evaluate.add_argument("--json", action="store_true", help="print the form of results.json")
 
-    for shared in (train, evaluate):
+    for shared in (train, adapt, evaluate):
         hosts = shared.add_argument_group("several hosts")
         hosts.add_argument("--distributed", action="store_true", help="join the other hosts of a TPU pod or Slurm job")
         hosts.add_argument("--coordinator", metavar="ADDRESS:PORT", help="or give the first host's address,")
@@ -128,7 +134,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     name, remaining, others, overrides = arguments[0], iter(arguments[1:]), [], dict[str, str]()
     require_known("command", name, commands)
     for argument in remaining:
-        if name == "train" and argument.startswith("--config."):
+        if name in _CONFIGURED and argument.startswith("--config."):
             key, equals, value = argument.removeprefix("--config.").partition("=")
             value = value if equals else next(remaining, "--")
             require(equals or not value.startswith("--"), f"{argument} needs a value: {argument}=VALUE.")
@@ -140,7 +146,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for argument in unknown:
         require(argument.startswith("-"), f"Unexpected argument {argument!r}. See `cdfsl {name} --help`.")
         require(
-            name != "train" or "." not in argument.partition("=")[0], f"Config keys start with --config.: {argument}"
+            name not in _CONFIGURED or "." not in argument.partition("=")[0],
+            f"Config keys start with --config.: {argument}",
         )
         require_known("option", argument.partition("=")[0], commands[name]._option_string_actions)
     return argparse.Namespace(**vars(options), command=name, overrides=overrides)

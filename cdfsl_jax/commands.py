@@ -29,7 +29,7 @@ def run(options: Namespace) -> int:
     """Returns the exit code."""
     if options.command in ("export", "report"):
         runtime.leave_accelerators_alone()
-    if options.command in ("train", "eval"):
+    if options.command in ("train", "adapt", "eval"):
         runtime.keep_freed_memory()
         if options.distributed or (options.coordinator, options.hosts, options.host_id) != (None, None, None):
             with hosts.joined(options.coordinator, options.hosts, options.host_id):
@@ -40,6 +40,7 @@ def run(options: Namespace) -> int:
 def _run(options: Namespace) -> int:
     action = {
         "train": _train,
+        "adapt": _adapt,
         "eval": _evaluate,
         "fit": _fit,
         "score": _score,
@@ -76,13 +77,20 @@ def _train(options: Namespace) -> None:
             "--config.data.source=DIR --config.data.unlabelled=DIR --config.data.test=DIR"
         )
         console.say(f"Its images are in {demo.folder()}")
-    trained = api.train(config, options.overrides, options.workdir, options.stage_cache)
+    return _conclude(api.train(config, options.overrides, options.workdir, options.stage_cache))
+
+
+def _adapt(options: Namespace) -> None:
+    _conclude(api.adapt(options.model, options.folder, options.workdir, options.overrides))
+
+
+def _conclude(trained: api.Trained) -> None:
     if not trained.results["results"]:
         console.say("There are no test images, so there is no test accuracy.")
-    _show(tables.for_terminal(trained.results))
-    return console.say(
-        f"Report: {trained.workdir}/report.html\nNext: cdfsl predict {trained.workdir} --support DIR IMAGE..."
-    )
+    if table := tables.for_terminal(trained.results):
+        _show(table)
+    console.say(f"Report: {trained.workdir}/report.html")
+    console.say(f"Next: cdfsl predict {shlex.quote(trained.workdir)} --support DIR IMAGE...")
 
 
 def _evaluate(options: Namespace) -> None:

@@ -97,6 +97,11 @@ def groups(signed: Signatures, pixels: Take | None = None, labels: Index | None 
     return np.where(many & disputed(leader, labels), original, leader)
 
 
+def first_in_class(grouped: Index, labels: Index) -> Index:
+    """The places of the images that are not copies of an earlier one of their label."""
+    return np.sort(np.unique(np.stack([grouped, labels], 1), axis=0, return_index=True)[1])
+
+
 def disputed(grouped: Index, labels: Index) -> Bool[np.ndarray, "n"]:
     """Whether each image's group holds more than one label."""
     return np.isin(grouped, grouped[labels != labels[grouped]])

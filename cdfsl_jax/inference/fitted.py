@@ -175,7 +175,7 @@ class FittedClassifier:
 def _distinct(examples: Listing, framing: Framing, signatures: copies.Signatures, labels: np.ndarray) -> np.ndarray:
     """The places of the examples that are not copies of earlier ones of their class. A copy is no further evidence."""
     groups = copies.groups(signatures, streaming.pixels_of(examples, framing), labels)
-    kept = np.sort(np.unique(np.stack([groups, labels], 1), axis=0, return_index=True)[1])
+    kept = copies.first_in_class(groups, labels)
     if len(kept) < len(labels):
         console.say(f"{len(labels) - len(kept):,} of the examples are copies of others in their class, and count once.")
     if disputed := [examples.names[place] for place in np.flatnonzero(copies.disputed(groups, labels)).tolist()]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
+from cdfsl_jax.data import copies
 from cdfsl_jax.errors import require
 from cdfsl_jax.features import embedding
 from cdfsl_jax.inference.fitted import MAX_SUPPORT, MAX_TRANSDUCTIVE_QUERIES, FittedClassifier
@@ -35,8 +36,7 @@ def settled(images: Collection, labels: Mapping[int, str]) -> Settled:
     limit = MAX_TRANSDUCTIVE_QUERIES
     require(not transductive or images.size <= limit, f"A transductive classifier is limited to {limit:,} images.")
     names, codes = np.unique(list(labels.values()), return_inverse=True)
-    groups = images.copy_groups(list(labels), codes)
-    distinct = np.sort(np.unique(np.stack([groups, codes], 1), axis=0, return_index=True)[1])
+    distinct = copies.first_in_class(images.copy_groups(list(labels), codes), codes)
     examples = embedding.select(images.items, np.array(list(labels))[distinct])
     fitted = FittedClassifier.of_items(images.encoder, images.classifier, examples, codes[distinct], names.tolist())
 
