@@ -97,7 +97,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     predict.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR")
     predict.add_argument("--support", metavar="DIR", help=f"{_SUPPORT_HELP}. A fitted file needs none")
     predict.add_argument("--classifier", help=_CLASSIFIER_HELP)
-    predict.add_argument("--reject", action="store_true", help='answer "none of these" far from every class')
+    predict.add_argument(
+        "--reject", action="store_true", help='answer "none of these", wrongly for about 1 image in 20'
+    )
     predict.add_argument("--second", action="store_true", help="add the second choice and its confidence")
     predict.add_argument("--sort-into", metavar="DIR", help="also link each image into DIR/class")
     predict.add_argument("--copy", action="store_true", help="with --sort-into, make copies in place of links")

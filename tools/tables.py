@@ -62,7 +62,8 @@ def describe(options, row: Row, target, seed):
     config = f"{row.config}:{options.presets}"
     overrides = row.overrides | options.overrides | target_overrides(options, row, target) | {"seed": seed}
     own = loading.load(config, overrides)["eval"]["classifiers"][0]
-    overrides["eval.classifiers"] = list(dict.fromkeys([own, "centroid", ADAPTED]))
+    plain = ["centroid"] if own.startswith("adapted-") else [own, "centroid"]
+    overrides["eval.classifiers"] = list(dict.fromkeys([*plain, ADAPTED]))
     digest = files.digest(without_paths(resuming.decisive(loading.load(config, overrides)), parts=2))[:6]
     return "-".join(filter(None, (row.config, Path(target).name, f"seed{seed}", digest))), config, overrides
 

@@ -50,11 +50,12 @@ def colours(images: Images) -> Features:
 def figure_colours(images: Images) -> Features:
     """The colours of what stands out from the picture's mean, however small it is."""
     contrast = jnp.sum((images - images.mean((1, 2), keepdims=True)) ** 2, -1)
-    return _histogram(images, (contrast + 1e-6) ** 2)
+    contrast += 1e-6
+    return _histogram(images, (contrast / contrast.max((1, 2), keepdims=True)) ** 2)
 
 
 def _histogram(images: Images, weights: Float[Array, "batch size size"]) -> Features:
     shares = jnp.maximum(1 - jnp.abs(images[..., None] * (_LEVELS - 1) - np.arange(_LEVELS)), 0)
     red, green, blue = jnp.unstack(shares, axis=3)
-    counts = jnp.einsum("byx,byxr,byxg,byxl->brgl", weights / weights.max((1, 2), keepdims=True), red, green, blue)
+    counts = jnp.einsum("byx,byxr,byxg,byxl->brgl", weights, red, green, blue)
     return unit(jnp.sqrt(counts).reshape(len(images), -1))
