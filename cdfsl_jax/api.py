@@ -79,7 +79,7 @@ def load(
     return runs.load(run).viewing(framing, bands, range)
 
 
-def load_fitted(fitted: Fitted, classifier: Choice | None = None) -> FittedClassifier:
+def load_fitted(fitted: Run, classifier: Choice | None = None) -> FittedClassifier:
     """Reads a file from `fit`. If it was fitted with a classifier of your own, give that again."""
     runtime.cache_compilations()
     return fitted_file.load(fitted, classifier)

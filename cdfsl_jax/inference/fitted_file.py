@@ -30,7 +30,7 @@ _KEPT_SETTINGS = ("version", "seed", "classifiers")  # the rest of a run's confi
 def save(fitted: FittedClassifier, path: files.PathLike) -> None:
     classifier, state = fitted.classifier, tensor_file.flatten(fitted.state)
     require(
-        jax.tree.structure(tensor_file.unflatten(state)) == jax.tree.structure(dict(fitted.state)),
+        len({jax.tree.structure(tree) for tree in (tensor_file.unflatten(state), dict(fitted.state))}) == 1,
         f"{classifier.name} cannot be stored: its state must be arrays in dictionaries, under names without a slash.",
     )
     require(

@@ -37,7 +37,7 @@ def unsorted(images: Listing, folder: files.PathLike, support: files.PathLike | 
         f"Cannot sort into {folder}: {existing} is not a writable folder.",
     )
     require(
-        support is None or not root.is_relative_to(real(support)),
+        support is None or not root.is_relative_to(os.path.realpath(support)),
         f"Sorting into {folder} would add guesses to the examples in {support}. Choose another folder.",
     )
     require(all(isinstance(images.fetch(name), str | Path) for name in images.names), "Only files can be sorted.")
