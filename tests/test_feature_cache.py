@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import cdfsl_jax
+from cdfsl_jax.data import listing
 from cdfsl_jax.features import embedding
 from cdfsl_jax.features.readouts import Adapted, AfterBlock, Plain, Readout, WithCues
 from cdfsl_jax.inference import feature_cache, given, streaming
@@ -110,8 +111,8 @@ def test_a_rewritten_file_is_noticed_with_its_size_and_time_kept(encoder, tmp_pa
 def test_a_file_rewritten_while_it_is_read_poisons_nothing(encoder, images, monkeypatch):
     first, other, twin = images / "j/00.png", images / "k/00.png", shutil.copy(images / "j/00.png", images / "twin.png")
     with monkeypatch.context() as patch:
-        decode = streaming.read_image
-        patch.setattr(streaming, "read_image", lambda *given: (shutil.copy(other, first), decode(*given))[1])
+        decode = listing.read_image
+        patch.setattr(listing, "read_image", lambda *given: (shutil.copy(other, first), decode(*given))[1])
         read(encoder, [first])
     assert_equal(read(encoder, [twin]), read(encoder, [Image.open(twin)]))
 

@@ -14,6 +14,8 @@ from cdfsl_jax.data import depth
 from cdfsl_jax.data.images import PAGES, BrokenImage, Framing, ImageLike, read_image
 from cdfsl_jax.data.samples import UnclearBands
 
+Tallied = tuple[np.ndarray | BrokenImage, collections.Counter[str]]
+
 _IMAGES_A_TASK = 16
 _DOUBTS = {
     depth.ALONE: "had no range from examples or a pool of the same kind, so each was scaled by its own. "
@@ -60,9 +62,9 @@ class Listing:
         At the end it says what was passed over or is in doubt, unless the caller takes that in a `tally`.
         """
         total = collections.Counter[str]() if tally is None else tally
-        for images, counts in self._read_in_tasks(framing):
+        for image, counts in self.read_tallied(framing):
             total.update(counts)
-            yield from images
+            yield image
         if tally is None:
             self.remark(total)
 
@@ -77,17 +79,19 @@ class Listing:
             if tally.get(doubt):
                 console.say(f"{counted(tally[doubt], 'deep image')} in {self.origin} {text}")
 
-    def _read_in_tasks(self, framing: Framing) -> Iterator[tuple[list[np.ndarray | BrokenImage], Mapping[str, int]]]:
-        def attempt(name: str, tally: collections.Counter[str]) -> np.ndarray | BrokenImage:
+    def read_tallied(self, framing: Framing) -> Iterator[Tallied]:
+        """Like `read`, with each image's own tally, and saying nothing."""
+
+        def attempt(name: str) -> Tallied:
+            tally = collections.Counter[str]()
             try:
                 with naming(name):
-                    return read_image(self.fetch(name), framing, tally)
+                    return read_image(self.fetch(name), framing, tally), tally
             except BrokenImage as error:
-                return BrokenImage(str(error))  # without the traceback, which holds the pixels
+                return BrokenImage(str(error)), tally  # without the traceback, which holds the pixels
 
-        def attempt_all(names: Sequence[str]) -> tuple[list[np.ndarray | BrokenImage], Mapping[str, int]]:
-            tally = collections.Counter[str]()
-            return [attempt(name, tally) for name in names], tally
+        def attempt_all(names: Sequence[str]) -> list[Tallied]:
+            return [attempt(name) for name in names]
 
         workers = min(runtime.cores(), 16)
         pending: collections.deque[Future] = collections.deque()
@@ -95,9 +99,9 @@ class Listing:
             for start in range(0, len(self.names), _IMAGES_A_TASK):
                 pending.append(pool.submit(attempt_all, self.names[start : start + _IMAGES_A_TASK]))
                 if len(pending) > 4 * workers:
-                    yield pending.popleft().result()
+                    yield from pending.popleft().result()
             for task in pending:
-                yield task.result()
+                yield from task.result()
 
 
 @contextlib.contextmanager

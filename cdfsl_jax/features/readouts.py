@@ -121,7 +121,7 @@ class Layers(Readout):
 
     def __call__(self, encoder: FrozenEncoder, pixels: Pixels) -> list[Features]:
         *early, last = backbones.run(encoder.model, encoder.variables, Activation(encoder.images(pixels)))
-        means = [jax.nn.standardize(x.maps.astype(jnp.float32), algorithm="stable").mean((1, 2)) for x in early]
+        means = [jax.nn.standardize(x.maps.astype(jnp.float32)).mean((1, 2)) for x in early]
         return [unit(part) for part in (*means, backbones.pool(encoder.model, last))]
 
 

@@ -32,7 +32,7 @@ try:
     import onnx
     import onnxruntime
 except ModuleNotFoundError as error:
-    raise UserError(f"Exporting to ONNX needs {error.name}: pip install 'cdfsl-jax[onnx]'") from error
+    raise UserError(f"Exporting to ONNX needs {error.name}. In a clone: pip install '.[onnx]'") from error
 
 _OPSET, _IR_VERSION = 21, 10
 _MOST_BYTES = 2**31 - 2**24  # of a protocol buffer, less room for the graph

@@ -3,16 +3,15 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from cdfsl_jax import console, runtime
+from cdfsl_jax import console
 from cdfsl_jax.data import copies
-from cdfsl_jax.data.images import BrokenImage, Framing, read_image
-from cdfsl_jax.data.listing import Listing, naming
+from cdfsl_jax.data.images import BrokenImage, Framing
+from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import require
 from cdfsl_jax.features import embedding
 from cdfsl_jax.features.readouts import Readout, WithCues
@@ -21,10 +20,8 @@ from cdfsl_jax.inference.encoder import Encoder
 from cdfsl_jax.inference.feature_cache import KEY_BYTES, Entry, FeatureCache
 
 OnBroken = Callable[[BrokenImage], None]
-OnImage = Callable[[np.ndarray], None]
 
 _BYTES_A_BATCH, _MOST_A_BATCH = 2**20, 128
-_DECODED_A_CORE = 32
 _NO_KEY = bytes(KEY_BYTES)
 
 
@@ -57,7 +54,7 @@ def _read_out(encoder: Encoder, readout: Readout, listing: Listing, on_broken: O
     with contextlib.closing(FeatureCache(encoder, readout)) as cache:
         parts = _parts(len(listing.names), batch_size(cache.layout))
         keys, cached = _look_up(cache, listing, parts)
-        fresh = _embedded(encoder, readout, listing, np.flatnonzero(~cached))
+        fresh = _embedded(encoder, readout, listing, np.flatnonzero(~cached).tolist())
         with console.progress_bar(f"reading {listing.origin}", len(listing.names), "image") as bar:
             for part in parts:
                 wanted = {place: keys[place].tobytes() for place in part}
@@ -96,15 +93,9 @@ def read_out_signed(
     return listing.select(kept), output, signatures
 
 
-def read_out_all(
-    encoder: Encoder, readout: Readout, listing: Listing, on_broken: OnBroken, on_image: OnImage | None = None
-) -> tuple[Listing, Any]:
-    """The readable part of the listing, and its outputs. `on_image` costs decoding every image, cached or not."""
-    readable, output, _ = read_out_signed(encoder, readout, listing, on_broken)
-    if on_image:
-        for image in _decoded_again(readable, encoder.framing):
-            on_image(image)
-    return readable, output
+def read_out_all(encoder: Encoder, readout: Readout, listing: Listing, on_broken: OnBroken) -> tuple[Listing, Any]:
+    """The readable part of the listing, and its outputs."""
+    return read_out_signed(encoder, readout, listing, on_broken)[:2]
 
 
 def pixels_of(listing: Listing, framing: Framing) -> copies.Take:
@@ -148,16 +139,18 @@ def _batch(entries: dict[int, Entry], layout: Any) -> Batch:
 
 
 def _embedded(
-    encoder: Encoder, readout: Readout, listing: Listing, places: Sequence[int] | np.ndarray
+    encoder: Encoder, readout: Readout, listing: Listing, places: Sequence[int]
 ) -> Iterator[Entry | BrokenImage]:
     """One for each place. Nothing is compiled unless an image is readable."""
     waiting = collections.deque[Entry | BrokenImage]()
 
     def readable() -> Iterator[np.ndarray]:
-        for pixels, entry in _decoded(listing, encoder.framing, places):
-            waiting.append(entry)
-            if pixels is not None:
-                yield pixels
+        for image, tally in listing.select(places).read_tallied(encoder.framing):
+            if isinstance(image, BrokenImage):
+                waiting.append(image)
+            else:
+                waiting.append(Entry(b"", copies.signatures(image[None]).tobytes(), +tally))
+                yield image
 
     for output in embedding.embed_stream(encoder.frozen, readout, readable()):
         for row in feature_cache.rows(output):
@@ -165,23 +158,3 @@ def _embedded(
                 yield entry
             yield entry._replace(output=row)
     yield from waiting
-
-
-def _decoded(
-    listing: Listing, framing: Framing, places: Sequence[int] | np.ndarray
-) -> Iterator[tuple[np.ndarray | None, Entry | BrokenImage]]:
-    """Like `Listing.read`, with each image's own signature and tally, which a cached image must bring along."""
-
-    def attempt(place: int) -> tuple[np.ndarray | None, Entry | BrokenImage]:
-        name, tally = listing.names[place], collections.Counter[str]()
-        try:
-            with naming(name):
-                pixels = read_image(listing.fetch(name), framing, tally)
-        except BrokenImage as error:
-            return None, BrokenImage(str(error))  # without the traceback, which holds the pixels
-        return pixels, Entry(b"", copies.signatures(pixels[None]).tobytes(), +tally)
-
-    workers = min(runtime.cores(), 16)
-    with ThreadPoolExecutor(workers) as pool:
-        for part in _parts(len(places), workers * _DECODED_A_CORE):
-            yield from pool.map(attempt, places[part.start : part.stop])

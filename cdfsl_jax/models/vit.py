@@ -188,7 +188,7 @@ class Block(_Part):
             tokens = self.param("class_token", _SMALL_NORMAL, (network.width,))[None]
         if not network.rotary_base:
             positions = self.param("positions", _SMALL_NORMAL, (classes + network.grid**2, network.width))
-            tokens += positions[:classes]
+            tokens = tokens + positions[:classes]
             maps += _resized(positions[classes:].reshape(network.grid, network.grid, -1), side, network.antialias)
         if network.registers:
             registers = self.param("registers", _SMALL_NORMAL, (network.registers, network.width))
