@@ -85,7 +85,10 @@ def _model_1_to_2(model: Values) -> Values:
 
 
 def _eval_1_to_2(values: Values) -> Values:
-    return {key: value for key, value in values.items() if not key.startswith("mix_")} | {"flexible": []}
+    return {key: value for key, value in values.items() if not key.startswith("mix_")} | {
+        "flexible": [],
+        "predicting": "",
+    }
 
 
 def _classifiers_1(values: Values) -> Values:

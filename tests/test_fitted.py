@@ -89,14 +89,20 @@ def best(data, tmp_path_factory):
     return cdfsl_jax.train("best:folders,small", support.tiny("best", data), tmp_path_factory.mktemp("best"))
 
 
+@pytest.mark.parametrize("run", ["best", "trained"])
 @pytest.mark.parametrize("difference", ["mirror", "colour"])
-def test_best_tells_apart_classes_that_differ_only_in(best, difference):
+def test_the_default_tells_apart_classes_that_differ_only_in(run, difference, request):
     rng, labels = np.random.default_rng(0), np.arange(110) % 2
     if difference == "mirror":
         pictures = [arrow(rng, 2 * label - 1, tuple(rng.integers(0, 120, 3))) for label in labels]
     else:
         pictures = [arrow(rng, rng.choice([-1, 1]), ((200, 60, 60), (60, 130, 60))[label]) for label in labels]
-    assert cdfsl_jax.FewShotClassifier(best).fit(pictures[:10], labels[:10]).score(pictures[10:], labels[10:]) > 0.95
+    assert (
+        cdfsl_jax.FewShotClassifier(request.getfixturevalue(run))
+        .fit(pictures[:10], labels[:10])
+        .score(pictures[10:], labels[10:])
+        > 0.95
+    )
 
 
 def test_adapted_features_ignore_a_mirror_only_where_training_does(best, data, tmp_path):

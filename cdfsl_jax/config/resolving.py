@@ -197,6 +197,9 @@ def _prefer_fine_tuning(draft: _Draft, prefix: str) -> None:
 
 def _resolve_evaluation(draft: _Draft) -> None:
     names = draft.values["eval.classifiers"] = [choosing.name_in(text) for text in draft["eval.classifiers"]]
+    if "eval.classifiers" not in draft.chosen:  # the papers' centroid is for their tables; it is blind to a mirror
+        draft.prefer("eval.", {"predicting": "cued"})
+    names = [*names, *filter(None, [draft["eval.predicting"]])]
     for name in [*names, *(key.split(".")[1] for key in draft.late if key.startswith("classifiers."))]:
         draft.prefer(f"classifiers.{name}.", choosing.named(name).settings)
     draft.prefer("eval.", {"flexible": [key for key in TASK_KEYS if f"eval.{key}" not in draft.chosen]})

@@ -78,7 +78,7 @@ def _of_preset(spec: DataSpec, split: str) -> Listing | None:
     match spec.preset:
         case "demo":
             return folders.labelled(demo.folder() / split)
-        case "miniimagenet":  # one domain, so its training images double as the pool
+        case "miniimagenet" if spec.root:  # one domain, so its training images double as the pool
             return miniimagenet.listing(Path(spec.root), "train" if split in (SOURCE, POOL) else split)
         case "domainnet" if split != VAL:
             return domainnet.listing("real" if split == SOURCE else spec.target, split, spec.root)

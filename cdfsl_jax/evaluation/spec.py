@@ -23,6 +23,7 @@ class EvalSpec:
     query: int = 15
     episodes: int = 10_000
     classifiers: tuple[str, ...] = ("centroid",)  # the first is the run's own
+    predicting: str = ""  # the classifier for a user's examples, if not the run's own
     flexible: tuple[str, ...] = TASK_KEYS  # those that nobody asked for, which shrink to fit the images
 
     def __post_init__(self) -> None:

@@ -51,8 +51,9 @@ class Encoder:
         return dataclasses.replace(self, reading=ranges.refit(images, self.reading))
 
     def classifier(self, choice: choosing.Choice | None = None) -> Classifier:
-        """The one chosen, or else the run's own, with the run's settings for it. It can read this encoder."""
-        own, settings = self.evaluation.classifiers[0], self.settings.get("classifiers", {})
+        """The one chosen, or else the run's choice for predicting, with the run's settings."""
+        own = self.evaluation.predicting or self.evaluation.classifiers[0]
+        settings = self.settings.get("classifiers", {})
         classifier = choosing.named(own, settings.get(own)) if choice is None else choosing.choose(choice, settings)
         self.readout(classifier).check(self.frozen)
         return classifier
