@@ -16,11 +16,11 @@ from tools.compiling import counts
 IMAGES, CLASSES = 40, 5
 
 
-def opening_state(schedule):
+def opening_state(recipe):
     def opening(key):
-        state = step.State(backbones.init(schedule.model, key), {}, {}, None)
-        for stage in schedule.stages:
-            state = step.begin(schedule, stage, CLASSES, IMAGES, state, key)
+        state = step.State(backbones.init(recipe.model, key), {}, {}, None)
+        for stage in recipe.stages:
+            state = step.begin(recipe, stage, CLASSES, IMAGES, state, key)
         return state
 
     def fill(path, leaf):
@@ -35,34 +35,32 @@ def opening_state(schedule):
     return jax.tree.map_with_path(fill, jax.eval_shape(opening, jax.random.key(0)))
 
 
-def advance(schedule, stage, resident):
+def advance(recipe, stage, resident):
     """The step's metrics, how it changed the state, and its compiled text."""
-    rng, side = np.random.default_rng(0), schedule.model.stored_size
+    rng, side = np.random.default_rng(0), recipe.model.stored_size
     pixels = rng.integers(0, 256, (IMAGES, side, side, 3), np.uint8)
     load = partial(parallel.load_rows, pixels.__getitem__, row_shape=pixels.shape[1:])
     draws = [rng.integers(0, IMAGES, sampler.size, np.int32) for sampler in stage.samplers]
     drawn = tuple(step.Drawn(rows, rows % CLASSES, None if resident else load(rows)) for rows in draws)
     splits = dict.fromkeys(stage.splits, pixels.reshape(IMAGES, -1)) if resident else {}
-    before = opening_state(schedule)
+    before = opening_state(recipe)
     arguments = parallel.replicate(before), splits, step.Inputs(np.arange(3, dtype=np.uint32), np.float32(0.5), drawn)
-    compiled = loop.compiled_step(schedule, stage).lower(*arguments).compile()
+    compiled = loop.compiled_step(recipe, stage).lower(*arguments).compile()
     after, metrics = parallel.to_host(compiled(*arguments))
     changes = jax.tree.leaves(jax.tree.map(np.subtract, after, before))
     return float(metrics["loss"]), np.concatenate([np.ravel(leaf) for leaf in changes]), compiled.as_text()
 
 
 def report(config, overrides, resident):
-    schedule = plan.make(loading.load(config, overrides)).schedule
-    loss, change, text = advance(schedule, schedule.stages[-1], resident)
+    recipe = plan.make(loading.load(config, overrides)).recipe
+    loss, change, text = advance(recipe, recipe.stages[-1], resident)
     with parallel.standing_in(jax.devices()[:1], None):
-        alone, change_alone, _ = advance(schedule, schedule.stages[-1], resident)
+        alone, change_alone, _ = advance(recipe, recipe.stages[-1], resident)
     return {
         "losses": [loss, alone],
         "difference": float(np.linalg.norm(change - change_alone) / np.linalg.norm(change_alone)),
         "crossing": [[shape, found.origin] for found in counts.collectives(text) for _, shape in found.arrays],
-        "weights": [
-            leaf.shape for leaf in jax.tree.leaves(step.trainable(schedule.stages[-1], opening_state(schedule)))
-        ],
+        "weights": [leaf.shape for leaf in jax.tree.leaves(step.trainable(recipe.stages[-1], opening_state(recipe)))],
     }
 
 

@@ -98,4 +98,4 @@ def test_what_cannot_be_exported_is_refused_with_the_cause(trained, data, tmp_pa
     monkeypatch.delitem(sys.modules, "cdfsl_jax.inference.onnx_file")
     monkeypatch.delattr("cdfsl_jax.inference.onnx_file")
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    refused(encoder, r"pip install 'cdfsl-jax\[onnx\]'")
+    refused(encoder, r"pip install '\.\[onnx\]'")
