@@ -76,11 +76,18 @@ def textures(tmp_path_factory):
 
 @pytest.mark.parametrize(("config", "backbone"), [*((config, "conv4") for config in CONFIGS), ("backbone", "vit_tiny")])
 def test_beats_its_own_untrained_encoder(config, backbone, textures, tmp_path):
-    """Read by the centroid, so that the gain is the encoder's."""
-    changes = {"eval.classifiers": "centroid", "eval.episodes": 300, "stages.pretrain.steps": 500}
+    """Read by the centroid, so that the gain is the encoder's. A last stage that can learn alone must do so."""
+    stages = plan.make(loading.load(config)).recipe.stages
+    learner = stages[0] if config in ("adda", "ssl") else stages[-1]  # ssl's last stage is protonet's
+    changes = {"eval.classifiers": "centroid", "eval.episodes": 300, "stages.pretrain.steps": 0}
+    own = {"steps": 800, "optimizer.name": "adam", "optimizer.learning_rate": 0.005, "optimizer.schedule": "cosine"}
+    own |= {f"objectives.{each.name}.batch": 16 for each in learner.objectives if hasattr(each, "batch")}
+    changes |= {f"stages.{learner.name}.{key}": value for key, value in own.items()}
+    changes |= {"stages.decoder.steps": 200} if "decoder" in (stage.name for stage in stages) else {}
+    changes |= {"stages.cluster.objectives.contrastive.round_steps": 200} if learner.name == "cluster" else {}
     if backbone != "conv4":
         changes |= {"model.backbone": backbone, "model.network.depth": 2, "model.network.patch": 4}
-        changes |= {"stages.pretrain.objectives.supervised.batch": 32, "stages.pretrain.steps": 1000}
+        changes |= {"stages.pretrain.optimizer.learning_rate": 1e-3}
 
     def accuracy(budget):
         overrides = support.tiny(config, textures, budget=budget, **changes)
