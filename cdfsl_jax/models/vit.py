@@ -21,7 +21,7 @@ from cdfsl_jax.errors import require, require_known, require_positive
 from cdfsl_jax.models.network import BLOCKS, Activation, Features, Network
 
 Tokens = Float[Array, "batch tokens width"]
-Heads = Float[Array, "batch tokens heads head_width"]
+Heads = Float[Array, "batch heads tokens head_width"]
 Angles = Float[np.ndarray, "tokens head_width"]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -115,14 +115,15 @@ class _Part(nn.Module):
     @nn.nowrap
     def attend(self, readers: Tokens, x: Tokens, angles: Angles | None = None) -> Tokens:
         def by_head(name: str, rows: Tokens) -> Heads:
-            return self.dense(name, rows).reshape(*rows.shape[:2], self.network.heads, -1)
+            return self.dense(name, rows).reshape(*rows.shape[:2], self.network.heads, -1).swapaxes(1, 2)
 
         q, k, v = by_head("query", readers), by_head("key", x), by_head("value", x)
         if angles is not None:
             q, k = _rotate(q, angles), _rotate(k, angles)
-        weights = jax.nn.softmax(self.product("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k))
-        read = self.product("bhqk,bkhd->bqhd", weights, v).astype(self.dtype).reshape(-1, readers.shape[-1])
-        read = jax.lax.optimization_barrier(read)  # jax 0.10's GPU compiler fails to fuse that reshape into a product
+        weights = jax.nn.softmax(self.product("bhqd,bhkd->bhqk", q * q.shape[-1] ** -0.5, k))
+        read = self.product("bhqk,bhkd->bhqd", weights, v).astype(self.dtype).swapaxes(1, 2)
+        # jax 0.10's GPU compiler fails where it fuses this reshape into the next product.
+        read = jax.lax.optimization_barrier(read.reshape(-1, readers.shape[-1]))
         return self.dense("out", read).reshape(readers.shape)
 
     @nn.nowrap
@@ -219,4 +220,4 @@ def _angles(network: Transformer, side: int, leading: int) -> Angles:
 
 def _rotate(x: Heads, angles: Angles) -> Heads:
     first, second = jnp.split(x, 2, -1)
-    return x * np.cos(angles)[:, None] + jnp.concatenate([-second, first], -1) * np.sin(angles)[:, None]
+    return x * np.cos(angles) + jnp.concatenate([-second, first], -1) * np.sin(angles)
