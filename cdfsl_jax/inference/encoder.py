@@ -44,11 +44,17 @@ class Encoder:
         if range is not None:
             ends = typed.like([0.0], range, "range", signed=True)
             reading = dataclasses.replace(reading, integer_range=ends, float_range=ends, range_given=True)
-        return dataclasses.replace(self, frozen=self.frozen.replace(model=model), reading=reading)
+        return self._seeing(model, reading)
 
     def ranged_on(self, images: Listing) -> Self:
         """With a range for deep images like these: the one that it has, unless they are in other units."""
-        return dataclasses.replace(self, reading=ranges.refit(images, self.reading))
+        return self._seeing(self.model, ranges.refit(images, self.reading))
+
+    def _seeing(self, model: ModelSpec, reading: Reading) -> Self:
+        """Itself if nothing changes, so that the feature cache does not hash its weights again."""
+        if (model, reading) == (self.model, self.reading):
+            return self
+        return dataclasses.replace(self, frozen=self.frozen.replace(model=model), reading=reading)
 
     def classifier(self, choice: choosing.Choice | None = None) -> Classifier:
         """The one chosen, or else the run's choice for predicting, with the run's settings."""
