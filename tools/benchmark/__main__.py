@@ -39,6 +39,7 @@ def measure(call, scratch, accelerator=False):
         program = f"{PEER_ON_THE_GPU}; {program}"
     environment = os.environ | {
         "CDFSL_CACHE": f"{scratch}/cache",
+        "CDFSL_FEATURE_CACHE_GB": "0",  # or a second run would embed nothing, while the peer embeds all
         "BENCHMARK_DIR": scratch,
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }

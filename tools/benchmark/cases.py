@@ -1,5 +1,7 @@
 """What is timed: laptop sizes on a CPU, and the papers' sizes on an accelerator."""
 
+import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -96,8 +98,14 @@ def commands(accelerator, scratch):
         ("ours", "command", {"arguments": ["train", "ssl", f"--workdir={scratch}/demo"], "warm": False}),
         None,
     )
+    finish_the_demo = partial(
+        subprocess.run,
+        [sys.executable, "-m", "cdfsl_jax.main", "ssl", f"--workdir={scratch}/demo"],
+        capture_output=True,
+    )
     for verb, out in (("report", "report.html"), ("export", "run.safetensors")):
-        yield Case(verb, ("ours", "command", {"arguments": [verb, f"{scratch}/demo", f"--out={scratch}/{out}"]}), None)
+        arguments = [verb, f"{scratch}/demo", f"--out={scratch}/{out}"]
+        yield Case(verb, ("ours", "command", {"arguments": arguments}), None, finish_the_demo)
 
 
 def clustering(accelerator, scratch):
