@@ -1,4 +1,6 @@
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -72,3 +74,17 @@ def test_the_demo_says_what_it_is_has_disjoint_classes_and_learns(command, tmp_p
     assert accuracy(0) + 10 < accuracy(0.4) < 99
     classes = [name for split in demo.folder().iterdir() for name in folders.labelled(split).class_sizes]
     assert len(classes) == len(set(classes))
+
+
+def test_the_manuals_command_finds_every_stored_result(monkeypatch, capsys):
+    """Result files are named from their settings. If this fails, rename them, or measure them again."""
+    root = Path(__file__).parents[1]
+    command = re.search(r"python -m tools\.tables TABLE(.*?)```", (root / "docs/results.md").read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(tables.runtime, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(
+        sys, "argv", ["tables", "headline", "--seeds=3", "--only=^$", *command.replace("\\", "").split()]
+    )
+    tables.main()
+    rows = [line.rsplit("|", 2)[0] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert len(rows) == 3 and all(row in (root / "docs/results.md").read_text() for row in rows)
