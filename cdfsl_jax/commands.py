@@ -15,7 +15,7 @@ from cdfsl_jax.data import demo, folders, sources
 from cdfsl_jax.data.images import BrokenImage
 from cdfsl_jax.data.label_tables import NONE_OF_THESE
 from cdfsl_jax.data.listing import counted
-from cdfsl_jax.errors import abridged, require
+from cdfsl_jax.errors import abridged, quoted, require
 from cdfsl_jax.features.readouts import AfterBlock
 from cdfsl_jax.inference import fitted_file, given, sorting, streaming, testing
 from cdfsl_jax.inference.fitted import FittedClassifier, Prediction, TwoChoices
@@ -212,7 +212,7 @@ def _expectation(fitted: FittedClassifier) -> str:
     figure = f"{found.accuracy:.1f}% (95% interval {found.low:.0f} to {found.high:.0f}, from {found.tried:,} examples)"
     if not found.untested:
         return f"Expected accuracy: {figure}."
-    untested = ", ".join(map(repr, found.untested[:10])) + ", ..." * (len(found.untested) > 10)
+    untested = quoted(found.untested)
     tested = f"{len(fitted.classes) - len(found.untested):,} of the {len(fitted.classes):,} classes"
     return f"Expected accuracy on {tested}: {figure}. Not tested, for lack of a second example: {untested}."
 

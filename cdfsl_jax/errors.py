@@ -53,3 +53,8 @@ def abridged(items: Sequence[str], most: int = 5) -> str:
     """The first few items on indented lines, and a count of the rest."""
     rest: Iterable[str] = [f"... and {len(items) - most:,} more"] if len(items) > most else []
     return "".join(f"\n  {line}" for line in (*items[:most], *rest))
+
+
+def quoted(names: Sequence[str], most: int = 10) -> str:
+    """The first few names on one line."""
+    return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)

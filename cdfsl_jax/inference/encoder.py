@@ -58,16 +58,19 @@ class Encoder:
 
     def classifier(self, choice: choosing.Choice | None = None) -> Classifier:
         """The one chosen, or else the run's choice for predicting, with the run's settings."""
-        own = self.evaluation.predicting or self.evaluation.classifiers[0]
-        settings = self.settings.get("classifiers", {})
-        classifier = choosing.named(own, settings.get(own)) if choice is None else choosing.choose(choice, settings)
+        if choice is None:
+            choice = self._stored(self.evaluation.predicting or self.evaluation.classifiers[0])
+        classifier = choosing.choose(choice, self.settings.get("classifiers"))
         self.readout(classifier).check(self.frozen)
         return classifier
 
     def classifiers(self) -> list[Classifier]:
         """All those of the run's evaluation."""
-        settings = self.settings.get("classifiers", {})
-        return [self.classifier(choosing.named(name, settings.get(name))) for name in self.evaluation.classifiers]
+        return [self.classifier(self._stored(name)) for name in self.evaluation.classifiers]
+
+    def _stored(self, name: str) -> Classifier:
+        """A name that the run holds is never taken for a file to run."""
+        return choosing.named(name, self.settings.get("classifiers", {}).get(name))
 
     def readout(self, classifier: Classifier) -> Readout:
         return classifier.reads(self.frozen)

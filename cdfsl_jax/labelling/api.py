@@ -10,7 +10,6 @@ from threadpoolctl import threadpool_limits
 
 from cdfsl_jax import console, files, runtime
 from cdfsl_jax.data import folders, label_tables, sources
-from cdfsl_jax.data.listing import Listing
 from cdfsl_jax.errors import require
 from cdfsl_jax.files import PathLike
 from cdfsl_jax.inference import given, runs
@@ -32,7 +31,7 @@ COUNT = 25
 
 def suggest(
     run: Run,
-    images: Images | Listing,
+    images: Images,
     count: int = COUNT,
     labels: PathLike | None = None,
     *,
@@ -40,7 +39,7 @@ def suggest(
 ) -> list[str]:
     """The paths of the images to label next. `labels` is a table of the labels so far, or their class folders."""
     require(1 <= count <= MAX_SUPPORT, f"count must be between 1 and {MAX_SUPPORT:,}, not {count}.")
-    listing = with_writable_names(images if isinstance(images, Listing) else given.listing(images), on_broken)
+    listing = with_writable_names(given.listing(images), on_broken)
     known, declined, start = _labels_so_far(labels)
     runtime.cache_compilations()
     collection = Collection(runs.load(run), listing, on_broken)

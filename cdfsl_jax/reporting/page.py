@@ -16,9 +16,10 @@ from cdfsl_jax.reporting import comparison, pictures, plots, tables
 
 def write(records: Sequence[Record], out: files.PathLike) -> None:
     suffix = PurePath(out).suffix.lower()
-    records = _shareable(_with_distinct_names(records))
+    records = _with_distinct_names(records)
     if suffix == ".html":
         return files.write(out, render(records))
+    records = _shareable(records)
     chosen = [comparison.accuracies(records)] if suffix == ".csv" else comparison.summary(records)
     return files.write(out, "\n".join(map(tables.FORMATS[suffix], chosen)))
 

@@ -2,7 +2,7 @@
 
 import base64
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from cdfsl_jax import files
 from cdfsl_jax.data.framing import Framing
 from cdfsl_jax.data.listing import counted
+from cdfsl_jax.errors import quoted
 from cdfsl_jax.inference import streaming
 from cdfsl_jax.inference.testing import LEFT_OUT, Tested
 from cdfsl_jax.reporting import tables
@@ -21,7 +22,7 @@ from cdfsl_jax.reporting.tables import Table
 Figures = Mapping[str, Any]
 
 _CONFUSIONS_PRINTED, _CONFUSIONS_PICTURED, _PICTURES_A_CONFUSION, _CLASSES_PICTURED = 10, 30, 8, 200
-_THUMBNAIL, _NAMES_SAID = 96, 10
+_THUMBNAIL = 96
 
 
 class Picture(NamedTuple):
@@ -88,13 +89,9 @@ def _notes(figures: Figures) -> list[str]:
     notes = [f"By {tables.classifier_label(figures)}, on {counted(figures['images'], 'image')}, with 95% intervals."]
     if unknown := figures["unknown_classes"]:
         images = counted(sum(unknown.values()), "image")
-        notes.append(f"In neither figure: {images} of classes that the classifier lacks: {_some(list(unknown))}.")
+        notes.append(f"In neither figure: {images} of classes that the classifier lacks: {quoted(list(unknown))}.")
     if untested := figures["untested_classes"]:
-        notes.append(f"Not tested, for lack of images: {_some(untested)}.")
+        notes.append(f"Not tested, for lack of images: {quoted(untested)}.")
     if causes := [f"{count:,} as {LEFT_OUT[cause]}" for cause, count in figures["left_out"].items() if count]:
         notes.append(f"Left out: {', '.join(causes)}.")
     return notes
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:_NAMES_SAID])) + ", ..." * (len(names) > _NAMES_SAID)
