@@ -55,6 +55,12 @@ def test_precision_float32_means_float32_in_every_product(monkeypatch):
     assert products(text) == {("f32", True)}
 
 
+def test_another_rate_or_length_is_the_same_program(monkeypatch):
+    changes = {"stages.pretrain.optimizer.learning_rate": 0.037, "stages.pretrain.steps": 77}
+    usual, changed = (lowered("backbone:folders,small", "pretrain", keys, monkeypatch) for keys in ({}, changes))
+    assert hash(usual) == hash(changed)  # pytest would take minutes to print the texts' difference
+
+
 def test_tilting_gathers_no_pixels(monkeypatch):
     text = lowered("best:folders,small", "pretrain", {}, monkeypatch)
     assert not re.findall(r"stablehlo\.gather.*tensor<\d+x32x32x", text)

@@ -2,7 +2,9 @@
 
 import errno
 import json
+import statistics
 import threading
+from pathlib import Path
 
 import pytest
 from etils import epath
@@ -11,6 +13,7 @@ from tensorboardX.event_file_writer import EventsWriter
 
 from cdfsl_jax import UserError, files
 from cdfsl_jax.training.journal import Journal
+from cdfsl_jax.training.optimizer import Optimizer
 
 
 def log(journal, stage, *steps):
@@ -73,3 +76,10 @@ def test_a_failed_write_is_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(EventsWriter, "flush", fill)
     with pytest.raises(UserError, match="tensorboard: No space left"), Journal(epath.Path(tmp_path)) as journal:
         journal.record("pretrain", 10, {"loss": 1.0})
+
+
+def test_each_step_takes_its_rate_from_the_schedule(trained):
+    stage = trained.results["config"]["stages"]["pretrain"]
+    rates = [Optimizer(**stage["optimizer"]).rate((step + 0.5) / stage["steps"]) for step in range(stage["steps"])]
+    first = json.loads(Path(trained, "metrics.jsonl").read_text().splitlines()[0])
+    assert first["learning_rate"] == pytest.approx(statistics.mean(rates[: first["step"]]), rel=1e-4)

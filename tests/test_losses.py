@@ -209,7 +209,7 @@ def test_schedules():
 
 
 def test_sgd_is_nesterov_with_decay_and_a_rate_for_heads():
-    optimizer = Optimizer(learning_rate=0.5, head_rate=2, weight_decay=0.1, schedule="constant", warmup=0)
+    optimizer = Optimizer(head_rate=2, weight_decay=0.1)
     weights = {"encoder": np.ones(1), "heads": np.ones(1)}
     updated, _ = optimizer.update(weights, weights, optimizer.direction().init(weights), 0.5)
     assert (updated["encoder"][0], updated["heads"][0]) == pytest.approx((1 - 0.5 * 1.9 * 1.1, 1 - 1.9 * 1.1), abs=1e-6)

@@ -81,7 +81,7 @@ def _what_to_lower(stage: Stage) -> str:
 def compiled_step(recipe: Recipe, stage: Stage) -> jax.stages.Wrapped:
     whole: Any = parallel.replicated()
     split: Any = parallel.by_rows()
-    shardings = whole, whole, Inputs(whole, whole, (Drawn(whole, whole, split),) * len(stage.samplers))
+    shardings = whole, whole, Inputs(whole, whole, whole, (Drawn(whole, whole, split),) * len(stage.samplers))
     return jax.jit(partial(train_step, recipe, stage), in_shardings=shardings, out_shardings=whole, donate_argnums=0)
 
 

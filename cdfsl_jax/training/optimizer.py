@@ -1,9 +1,9 @@
 """A stage's optimiser and learning-rate schedule."""
 
 import dataclasses
+import math
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from cdfsl_jax.errors import require, require_fraction, require_known, require_positive
@@ -29,17 +29,17 @@ class Optimizer:
         require_positive(drop_every=self.drop_every)
         require(self.momentum < 1, f"momentum must be below 1, not {self.momentum}.")
 
-    def rate(self, progress: Scalar) -> Scalar:
+    def rate(self, progress: float) -> float:
         """The encoder's learning rate, `progress` of the way through the stage."""
         decay = {
-            "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2,
-            "step": self.drop ** jnp.floor(progress / self.drop_every),
-            "constant": jnp.ones(()),
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "step": self.drop ** math.floor(progress / self.drop_every),
+            "constant": 1,
         }[self.schedule]
-        return self.learning_rate * decay * jnp.minimum(progress / max(self.warmup, 1e-9), 1)
+        return self.learning_rate * decay * min(progress / max(self.warmup, 1e-9), 1)
 
     def direction(self) -> optax.GradientTransformation:
-        """The update at a rate of 1. The rate comes in as data, so that a stage's length is not compiled in."""
+        """The update at a rate of 1. The rate comes in as data, so that other rates and lengths compile nothing."""
         match self.name:
             case "sgd":
                 return optax.chain(optax.add_decayed_weights(self.weight_decay), optax.sgd(1, self.momentum, True))
@@ -56,10 +56,10 @@ class Optimizer:
         )
 
     def update(
-        self, weights: Tree, gradients: Tree, state: optax.OptState, progress: Scalar
+        self, weights: Tree, gradients: Tree, state: optax.OptState, rate: Scalar
     ) -> tuple[Tree, optax.OptState]:
         updates, state = self.direction().update(gradients, state, weights)
-        rates = {"encoder": self.rate(progress), "heads": self.head_rate * self.rate(progress)}
+        rates = {"encoder": rate, "heads": self.head_rate * rate}
         return {part: optax.tree.add_scale(weights[part], rates[part], updates[part]) for part in weights}, state
 
 

@@ -40,6 +40,7 @@ class Drawn(NamedTuple):
 class Inputs(NamedTuple):
     seed: Int[np.ndarray, "3"]  # the run's seed, the stage's number and the step's
     progress: np.float32
+    rate: np.float32  # the encoder's learning rate
     drawn: tuple[Drawn, ...]  # in the order of the stage's samplers
 
 
@@ -68,7 +69,7 @@ def train_step(
 ) -> tuple[State, dict[str, Scalar]]:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(inputs.seed[0]), inputs.seed[1]), inputs.seed[2])
     batches = _batches(recipe, stage, resident, inputs.drawn, key)
-    progress = jnp.asarray(inputs.progress)
+    progress, rate = jnp.asarray(inputs.progress), jnp.asarray(inputs.rate)
     step = Step(
         recipe.model, state.encoder, state.heads, state.buffers, key, progress, batches, {}, {}, recipe.objectives
     )
@@ -76,9 +77,9 @@ def train_step(
         step = step._replace(batches={**step.batches, **objective.edit(_own(step, objective))})
     weights = trainable(stage, state)
     gradients, (encoder, buffers, metrics) = jax.grad(partial(_total_loss, stage, step), has_aux=True)(weights)
-    weights, optimizer = stage.optimizer.update(weights, gradients, state.optimizer, step.progress)
+    weights, optimizer = stage.optimizer.update(weights, gradients, state.optimizer, rate)
     encoder = {**encoder, "params": {**state.encoder["params"], **weights["encoder"]}}
-    metrics["learning_rate"] = stage.optimizer.rate(step.progress)
+    metrics["learning_rate"] = rate
     return State(encoder, {**state.heads, **weights["heads"]}, buffers, optimizer), metrics
 
 

@@ -76,8 +76,7 @@ def _updates(advance: Callable[[Any], tuple[Any, jax.Array]], state: Any, images
 def _passes(encoder: FrozenEncoder, batch: int, frozen_batch: int = 0, frozen_statistics: bool = False) -> Work:
     """Forward, backward and an SGD update on images that are already on the device."""
     model, variables = encoder.model, encoder.variables
-    rates = {"learning_rate": inputs.LEARNING_RATE, "momentum": inputs.MOMENTUM, "weight_decay": inputs.WEIGHT_DECAY}
-    optimizer = Optimizer(**rates, schedule="constant", warmup=0)
+    optimizer = Optimizer(momentum=inputs.MOMENTUM, weight_decay=inputs.WEIGHT_DECAY)
     weights = {"encoder": variables["params"], "heads": inputs.head(backbones.shapes(model)[1])}
     images, labels = inputs.batch(batch + frozen_batch, model.image_size)
 
@@ -93,7 +92,7 @@ def _passes(encoder: FrozenEncoder, batch: int, frozen_batch: int = 0, frozen_st
     def advance(images: jax.Array, state: Any) -> tuple[Any, jax.Array]:
         weights, statistics, moments, _ = state
         (value, (statistics, teacher)), gradients = jax.value_and_grad(loss, has_aux=True)(weights, statistics, images)
-        weights, moments = optimizer.update(weights, gradients, moments, 0.5)
+        weights, moments = optimizer.update(weights, gradients, moments, inputs.LEARNING_RATE)
         return (weights, statistics, moments, jnp.float32(teacher)), value
 
     state = weights, variables["batch_stats"], optimizer.direction().init(weights), np.float32(0)
@@ -125,7 +124,7 @@ def last_step(config: str, overrides: Mapping[str, Any] | None = None, start: st
         step.Drawn(*rng.integers(0, [[1000], [inputs.CLASSES]], (2, sampler.size), np.int32), None)
         for sampler in stage.samplers
     ]
-    given = step.Inputs(np.zeros(3, np.uint32), np.float32(0.5), tuple(drawn))
+    given = step.Inputs(np.zeros(3, np.uint32), np.float32(0.5), np.float32(stage.optimizer.rate(0.5)), tuple(drawn))
 
     def advance(state: step.State) -> tuple[step.State, jax.Array]:
         state, metrics = compiled(state, dict.fromkeys(stage.splits, pixels), given)
