@@ -44,8 +44,7 @@ def advance(recipe, stage, resident):
     drawn = tuple(step.Drawn(rows, rows % CLASSES, None if resident else load(rows)) for rows in draws)
     splits = dict.fromkeys(stage.splits, pixels.reshape(IMAGES, -1)) if resident else {}
     before = opening_state(recipe)
-    inputs = step.Inputs(np.arange(3, dtype=np.uint32), np.float32(0.5), np.float32(stage.optimizer.rate(0.5)), drawn)
-    arguments = parallel.replicate(before), splits, inputs
+    arguments = parallel.replicate(before), splits, step.Inputs.at(stage, 0.5, drawn, seed=(0, 1, 2))
     compiled = loop.compiled_step(recipe, stage).lower(*arguments).compile()
     after, metrics = parallel.to_host(compiled(*arguments))
     changes = jax.tree.leaves(jax.tree.map(np.subtract, after, before))

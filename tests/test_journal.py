@@ -4,7 +4,6 @@ import errno
 import json
 import statistics
 import threading
-from pathlib import Path
 
 import pytest
 from etils import epath
@@ -12,6 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboardX.event_file_writer import EventsWriter
 
 from cdfsl_jax import UserError, files
+from cdfsl_jax.inference import records
 from cdfsl_jax.training.journal import Journal
 from cdfsl_jax.training.optimizer import Optimizer
 
@@ -81,5 +81,5 @@ def test_a_failed_write_is_reported(tmp_path, monkeypatch):
 def test_each_step_takes_its_rate_from_the_schedule(trained):
     stage = trained.results["config"]["stages"]["pretrain"]
     rates = [Optimizer(**stage["optimizer"]).rate((step + 0.5) / stage["steps"]) for step in range(stage["steps"])]
-    first = json.loads(Path(trained, "metrics.jsonl").read_text().splitlines()[0])
+    first = records.read(trained).log[0]
     assert first["learning_rate"] == pytest.approx(statistics.mean(rates[: first["step"]]), rel=1e-4)

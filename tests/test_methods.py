@@ -177,7 +177,7 @@ def test_per_domain_batch_norm_normalises_each_domain_alone_and_keeps_the_pools_
         recipe = Recipe(model, {"weak": Augmentation()}, (stage,), 0)
         state = step.begin(recipe, stage, 2, 8, step.State(backbones.init(model, key), {}, {}, None), key)
         drawn = (step.Drawn(np.arange(8), np.zeros(8, int), None),) * len(stage.samplers)
-        inputs = step.Inputs(np.zeros(3, np.uint32), np.float32(0.5), np.float32(stage.optimizer.rate(0.5)), drawn)
+        inputs = step.Inputs.at(stage, 0.5, drawn)
         state, metrics = jax.jit(partial(step.train_step, recipe, stage))(state, pixels, inputs)
         return state.encoder["batch_stats"]["block1"]["bn1"]["mean"], float(metrics["loss"])
 

@@ -53,8 +53,7 @@ def steps(
         return Drawn(index.astype(np.int32), images.labels[index], pixels)
 
     def inputs(step: int) -> Inputs:
-        seed, progress = np.array([recipe.seed, stage_number, step], np.uint32), (step + 0.5) / stage.steps
-        batches = tuple(drawn(split, draw(step)) for split, draw in draws)
-        return Inputs(seed, np.float32(progress), np.float32(stage.optimizer.rate(progress)), batches)
+        batches = [drawn(split, draw(step)) for split, draw in draws]
+        return Inputs.at(stage, (step + 0.5) / stage.steps, batches, seed=(recipe.seed, stage_number, step))
 
     return iter(grain.MapDataset.range(span.start, span.stop).map(inputs).to_iter_dataset(_PREFETCH))

@@ -1,8 +1,8 @@
 """One training step of any stage, as a pure function: views, one shared pass, the objectives' losses, an update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,11 @@ class Inputs(NamedTuple):
     progress: np.float32
     rate: np.float32  # the encoder's learning rate
     drawn: tuple[Drawn, ...]  # in the order of the stage's samplers
+
+    @classmethod
+    def at(cls, stage: Stage, progress: float, drawn: Iterable[Drawn], seed: Sequence[int] = (0, 0, 0)) -> Self:
+        rate = stage.optimizer.rate(progress)
+        return cls(np.array(seed, np.uint32), np.float32(progress), np.float32(rate), tuple(drawn))
 
 
 def trainable(stage: Stage, state: State) -> Tree:

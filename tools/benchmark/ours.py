@@ -124,7 +124,7 @@ def last_step(config: str, overrides: Mapping[str, Any] | None = None, start: st
         step.Drawn(*rng.integers(0, [[1000], [inputs.CLASSES]], (2, sampler.size), np.int32), None)
         for sampler in stage.samplers
     ]
-    given = step.Inputs(np.zeros(3, np.uint32), np.float32(0.5), np.float32(stage.optimizer.rate(0.5)), tuple(drawn))
+    given = step.Inputs.at(stage, 0.5, drawn)
 
     def advance(state: step.State) -> tuple[step.State, jax.Array]:
         state, metrics = compiled(state, dict.fromkeys(stage.splits, pixels), given)

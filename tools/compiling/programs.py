@@ -49,9 +49,7 @@ def _training_step(recipe: Recipe, stage: Stage, state: step.State, resident: in
         return step.Drawn(rows, rows, None if resident else _pixels(recipe.model, size))
 
     split = jax.ShapeDtypeStruct((resident, 3 * recipe.model.stored_size**2), np.uint8)
-    inputs = step.Inputs(
-        np.zeros(3, np.uint32), np.float32(0), np.float32(0), tuple(drawn(each.size) for each in stage.samplers)
-    )
+    inputs = step.Inputs.at(stage, 0, [drawn(each.size) for each in stage.samplers])
     splits = dict.fromkeys(stage.splits, split) if resident else {}
     return loop.compiled_step(recipe, stage).trace(state, splits, inputs)
 
