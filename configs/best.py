@@ -19,9 +19,13 @@ def get_config(presets: str = "") -> ConfigDict:
     config.augment.weak.update(min_area=0.5, grey=0.3, outline=0.2)
     config.augment.strong.update(min_area=0.45, tilt=0.2, outline=0.25, invert=0.15)
     config.as_given.augment = config.augment.to_dict()  # so that a file that builds on this one wins too
-    # Among photographs, such as of leaves, colour and texture tell the classes apart.
+    # Among photographs, such as of leaves, colour and texture tell the classes apart. SimCLR must still not be
+    # able to pair two views by their colour cast or layout alone.
     kept = {"grey": 0.0, "outline": 0.0}
-    strong = kept | {"invert": 0.0, "hue": 0.0, "blur": 0.0, "jitter": 0.3}
-    config.for_photographs = {"augment": {"weak": kept, "strong": strong}}
+    strong = kept | {"invert": 0.0, "hue": 0.05, "blur": 0.0}
+    config.for_photographs = {
+        "augment": {"weak": kept, "strong": strong},
+        "stages": {"pretrain": {"objectives": {"simclr": {"symmetries": True}}}},
+    }
     config.eval.classifiers = ("adapted-cued", "centroid")
     return config

@@ -19,6 +19,18 @@ def draw(folder, count, ground, ink):
         image.save(folder / f"{number}.jpg")
 
 
+def built_on_best(folder, change):
+    (folder / "mine.py").write_text(
+        "from cdfsl_jax.config import loading\n"
+        "import runpy\n"
+        "def get_config(presets):\n"
+        "    config = runpy.run_path(str(loading.shipped()['best']))['get_config'](presets)\n"
+        f"    {change}\n"
+        "    return config\n"
+    )
+    return folder / "mine.py"
+
+
 def augmentations(pool, config="best", **more):
     return loading.load(f"{config}:folders,small", {"data.unlabelled": pool, **more})["augment"]
 
@@ -46,20 +58,28 @@ def test_outlines_are_for_a_pool_with_drawings(tmp_path, count, ground, ink, kin
 
 def test_photographs_keep_their_colours(data):
     for view in augmentations(data / "unlabelled").values():
-        assert view["grey"] == view["hue"] == view["invert"] == 0
+        assert view["grey"] == view["invert"] == 0 and view["hue"] <= 0.05
+
+
+def test_only_photographs_may_be_turned(data, tmp_path):
+    def symmetries(pool):
+        settings = loading.load("best:folders,small", {"data.unlabelled": pool})
+        return settings["stages"]["pretrain"]["objectives"]["simclr"]["symmetries"]
+
+    draw(tmp_path, 20, "white", "black")
+    assert symmetries(data / "unlabelled") and not symmetries(tmp_path)
+
+
+def test_a_file_may_remove_an_objective_that_has_defaults_for_photographs(data, tmp_path):
+    mine = built_on_best(tmp_path, "del config.stages.pretrain.objectives.simclr")
+    settings = loading.load(f"{mine}:folders,small", {"data.unlabelled": data / "unlabelled"})
+    assert list(settings["stages"]["pretrain"]["objectives"]) == ["supervised"]
 
 
 def test_a_key_that_was_set_wins(data, tmp_path):
     assert outlines(data / "unlabelled", **{"augment.strong.outline": 0.25}) == (0, 0.25)
-    (tmp_path / "mine.py").write_text(
-        "from cdfsl_jax.config import loading\n"
-        "import runpy\n"
-        "def get_config(presets):\n"
-        "    config = runpy.run_path(str(loading.shipped()['best']))['get_config'](presets)\n"
-        "    config.augment.weak.outline = 0.5\n"
-        "    return config\n"
-    )
-    assert outlines(data / "unlabelled", tmp_path / "mine.py") == (0.5, 0)
+    mine = built_on_best(tmp_path, "config.augment.weak.outline = 0.5")
+    assert outlines(data / "unlabelled", mine) == (0.5, 0)
 
 
 def test_a_key_for_photographs_is_refused_among_drawings(data, tmp_path):

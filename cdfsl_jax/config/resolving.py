@@ -224,7 +224,9 @@ def _resolve_for_photographs(draft: _Draft) -> None:
     if data.unlabelled or data.preset not in _DRAWN_PRESETS:
         with contextlib.suppress(UserError):  # reported when the data is loaded. A stored table needs no images
             if (pool := sources.find(data, POOL)) and drawings.all_photographs(pool, data.reading()):
-                draft.prefer("", settings[defaults.FOR_PHOTOGRAPHS])
+                others = flatten(settings[defaults.FOR_PHOTOGRAPHS]).items()
+                # A file that builds on this one may have removed the stage or the objective.
+                draft.prefer("", {k: v for k, v in others if k in draft.values or not k.startswith("stages.")})
             else:
                 reason = "there is no pool of photographs"
     draft.drop(defaults.FOR_PHOTOGRAPHS, reason)

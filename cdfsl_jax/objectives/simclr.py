@@ -68,7 +68,7 @@ class SimClr(Objective):
 
     def describe_round(self, figures: Mapping[str, float]) -> str:
         if figures["shift"] < _UPRIGHT_SHIFT:
-            return "The images have no way up, so training turns and mirrors them."
+            return "The encoder finds no way up in the images, so training turns and mirrors them."
         return "The images have a way up, so training keeps it."
 
     def edit(self, step: Step) -> Mapping[View, Batch]:
