@@ -62,12 +62,13 @@ def test_photographs_keep_their_colours(data):
 
 
 def test_only_photographs_may_be_turned(data, tmp_path):
-    def symmetries(pool):
-        settings = loading.load("best:folders,small", {"data.unlabelled": pool})
+    def symmetries(pool, **more):
+        settings = loading.load("best:folders,small", {"data.unlabelled": pool, **more})
         return settings["stages"]["pretrain"]["objectives"]["simclr"]["symmetries"]
 
     draw(tmp_path, 20, "white", "black")
     assert symmetries(data / "unlabelled") and not symmetries(tmp_path)
+    assert not symmetries(data / "unlabelled", **{"augment.strong.flip": 0})
 
 
 def test_a_file_may_remove_an_objective_that_has_defaults_for_photographs(data, tmp_path):

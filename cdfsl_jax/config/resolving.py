@@ -224,12 +224,17 @@ def _resolve_for_photographs(draft: _Draft) -> None:
     if data.unlabelled or data.preset not in _DRAWN_PRESETS:
         with contextlib.suppress(UserError):  # reported when the data is loaded. A stored table needs no images
             if (pool := sources.find(data, POOL)) and drawings.all_photographs(pool, data.reading()):
-                others = flatten(settings[defaults.FOR_PHOTOGRAPHS]).items()
-                # A file that builds on this one may have removed the stage or the objective.
-                draft.prefer("", {k: v for k, v in others if k in draft.values or not k.startswith("stages.")})
+                others = flatten(settings[defaults.FOR_PHOTOGRAPHS])
+                draft.prefer("", {key: value for key, value in others.items() if _still_applies(draft, key)})
             else:
                 reason = "there is no pool of photographs"
     draft.drop(defaults.FOR_PHOTOGRAPHS, reason)
+
+
+def _still_applies(draft: _Draft, key: str) -> bool:
+    if key.endswith(".symmetries") and not draft["augment.strong.flip"]:  # they mirror too
+        return False
+    return key in draft.values or not key.startswith("stages.")  # a file may have removed the stage or objective
 
 
 def _resolve_pace(draft: _Draft) -> None:
