@@ -57,8 +57,10 @@ def test_outlines_are_for_a_pool_with_drawings(tmp_path, count, ground, ink, kin
 
 
 def test_photographs_keep_their_colours(data):
-    for view in augmentations(data / "unlabelled").values():
-        assert view["grey"] == view["invert"] == 0 and view["hue"] <= 0.05
+    views = augmentations(data / "unlabelled")
+    assert {name: view["hue"] for name, view in views.items()} == {"weak": 0, "strong": 0.05}
+    for view in views.values():
+        assert view["grey"] == view["invert"] == 0
 
 
 def test_only_photographs_may_be_turned(data, tmp_path):
